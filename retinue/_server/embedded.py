@@ -20,6 +20,7 @@ from retinue_activities.temporal_ui import SEARCH_ATTRIBUTES
 from retinue_registry.common.errors import RetinueError
 
 _HOST = "127.0.0.1"
+_DATABASE = "temporal.db"
 _START_SECONDS = 60
 # The server picks ports for its own services before it binds them, and exits if a connection takes one meanwhile.
 _START_ATTEMPTS = 3
@@ -107,7 +108,11 @@ async def embedded_server(
                 if server.process.poll() is None:
                     break
         last_line = server.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise RetinueError("temporal_unavailable", f"The embedded server did not start: {last_line} See {server.log}.")
+        message = (
+            f"The embedded server did not start: {last_line} See {server.log}. "
+            f"If it has never run here, an interrupted start may have left half a file: delete {state_dir / _DATABASE}."
+        )
+        raise RetinueError("temporal_unavailable", message)
 
 
 async def _start(state_dir: Path, port: int, ui_port: int | None, options: list[str]) -> OwnServer:
@@ -115,7 +120,8 @@ async def _start(state_dir: Path, port: int, ui_port: int | None, options: list[
     ui_port = None if ui_port is None else _free_port(ui_port, "--ui-port")
     command = [
         await temporal_binary(),
-        *("server", "start-dev", f"--ip={_HOST}", f"--port={port}", "--db-filename=temporal.db"),
+        *("server", "start-dev", f"--ip={_HOST}", f"--port={port}", f"--db-filename={_DATABASE}"),
+        "--log-level=error",  # As shipped, it logs nothing, not even why it is about to die.
         f"--ui-port={ui_port}" if ui_port else "--headless",
         *("--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL", *options),
     ]
@@ -174,8 +180,9 @@ def listen(host: str, port: int, option: str) -> socket.socket:
 async def _becomes_ready(server: OwnServer) -> bool:
     give_up_at = time.monotonic() + _START_SECONDS
     while server.process.poll() is None and time.monotonic() < give_up_at:
-        # The banner comes last, once the Web UI is up too.
-        if b"Metrics:" in server.log.read_bytes():
+        output = server.log.read_bytes()
+        # The banner comes last, once the Web UI is up too. A server that lost a port may print it and then die.
+        if b"Metrics:" in output and b"Failed to start gRPC listener" not in output:
             return True
         await asyncio.sleep(0.05)
     return False

@@ -13,6 +13,7 @@ import pytest
 from retinue._server.embedded import embedded_server
 from retinue._server.temporal_binary import temporal_binary
 from retinue.testing import call
+from tests.support import losing_a_port
 from tests.support.refusals import refused
 from tests.support.scripts import start
 from tests.support.waiting import eventually
@@ -89,12 +90,30 @@ async def test_dev_is_shared_by_commands_keeps_its_state_and_leaves_no_process(c
         await eventually(lambda: not is_listening(dev.announced["temporal"]))
 
 
-async def test_a_server_that_exits_as_it_starts_is_started_again(monkeypatch):
-    Path("temporal").write_text(f'#!/bin/sh\nmkdir tried && exit 2\nexec "{await temporal_binary()}" "$@"\n')
+@pytest.mark.parametrize(
+    "first_start",
+    ["exit 2", f'exec "{sys.executable}" -I "{losing_a_port.__file__}" "$real" "$@"'],
+    ids=["before its banner", "after its banner, for want of a port"],
+)
+async def test_a_server_that_exits_as_it_starts_is_started_again(monkeypatch, first_start):
+    real = await temporal_binary()
+    Path("temporal").write_text(f'#!/bin/sh\nreal="{real}"\nmkdir tried && {first_start}\nexec "$real" "$@"\n')
     Path("temporal").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
     async with embedded_server(Path("server")) as server:
         assert (Path("server/tried").exists(), is_listening(server.address)) == (True, True)
+
+
+async def test_a_first_start_that_was_interrupted_is_mended_as_the_error_says():
+    database = Path("temporal.db").absolute()
+    database.touch()  # The server makes its tables only when it makes the file.
+    message = await refused("temporal_unavailable", embedded_server(Path.cwd()).__aenter__())
+    assert "no such table" in message
+    assert f"delete {database}" in message
+
+    database.unlink()
+    async with embedded_server(Path.cwd()) as server:
+        assert is_listening(server.address)
 
 
 async def test_the_death_of_the_embedded_server_is_noticed():

@@ -222,7 +222,7 @@ async def test_nested_flows_that_are_stopped_anywhere_and_resumed_do_what_a_plai
 
     handle, stops = await world.start("top", tenant="stopped"), 0
     for after in sorted(built.random.sample(range(len(expected) - 1), min(4, len(expected) - 1))):
-        await eventually(lambda: effects.total() >= after, 200)  # noqa: B023
+        await eventually(lambda: effects.total() >= after)  # noqa: B023
         await asyncio.sleep(built.random.random() / 5)
         if (await world.cancel(handle)).status == "cancelled":
             handle, stops = await world.app.runs.resume(handle.id), stops + 1
