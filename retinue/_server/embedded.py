@@ -107,12 +107,16 @@ async def embedded_server(
                     return
                 if server.process.poll() is None:
                     break
-        last_line = server.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        message = (
-            f"The embedded server did not start: {last_line} See {server.log}. "
-            f"If it has never run here, an interrupted start may have left half a file: delete {state_dir / _DATABASE}."
-        )
-        raise RetinueError("temporal_unavailable", message)
+        raise _did_not_start(server.log)
+
+
+def _did_not_start(log: Path) -> RetinueError:
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    message = f"The embedded server did not start: {last_line} See {log}."
+    if "no such table" in last_line:  # The server makes its tables only when it makes the file.
+        database = log.with_name(_DATABASE)
+        message += f" If its first start here was interrupted, it holds no run yet: delete {database}, and start again."
+    return RetinueError("temporal_unavailable", message)
 
 
 async def _start(state_dir: Path, port: int, ui_port: int | None, options: list[str]) -> OwnServer:

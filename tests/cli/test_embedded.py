@@ -106,10 +106,11 @@ async def test_a_server_that_exits_as_it_starts_is_started_again(monkeypatch, fi
 
 async def test_a_first_start_that_was_interrupted_is_mended_as_the_error_says():
     database = Path("temporal.db").absolute()
-    database.touch()  # The server makes its tables only when it makes the file.
-    message = await refused("temporal_unavailable", embedded_server(Path.cwd()).__aenter__())
-    assert "no such table" in message
-    assert f"delete {database}" in message
+    database.write_text("Damaged, but it may hold runs." * 100)
+    assert "delete" not in await refused("temporal_unavailable", embedded_server(Path.cwd()).__aenter__())
+
+    database.write_bytes(b"")
+    assert f"delete {database}" in await refused("temporal_unavailable", embedded_server(Path.cwd()).__aenter__())
 
     database.unlink()
     async with embedded_server(Path.cwd()) as server:
