@@ -5,18 +5,18 @@ import builtins
 import os
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retinue._client import cases as sources
 from retinue._client.handle import RunHandle
+from retinue._client.waiting import through_outages
 from retinue._engine.engine import Engine, temporal_errors
 from retinue_activities.app.start_requests import given, parse_request
 from retinue_activities.trials import datasets
 from retinue_activities.wire import RunRequest
 from retinue_registry.common import limits
-from retinue_registry.common.errors import CompilationError, DatabaseUnavailable, RetinueError
+from retinue_registry.common.errors import CompilationError, RetinueError
 from retinue_registry.common.field_errors import parse_input
 from retinue_registry.records.approvals import Actor, as_actor
 from retinue_registry.records.trials import Eval, EvalRequest, RunSelection
@@ -82,14 +82,16 @@ class Evals:
 
     async def result(self, id: str, *, on_progress: Callable[[Eval], object] | None = None) -> Eval:
         """Wait for its end. `on_progress` is called whenever more cases have ended."""
-        found, told = await self.get(id, cases=False), None
-        while found.ended_at is None:
+
+        async def read(cases: bool) -> Eval:
+            return await through_outages(self._engine, "eval", id, lambda: self.get(id, cases=cases))
+
+        told = None
+        while (found := await read(cases=False)).ended_at is None:
             if on_progress and told != (told := found.ended):
                 on_progress(found)
             await asyncio.sleep(_POLL_SECONDS)
-            with suppress(DatabaseUnavailable):
-                found = await self.get(id, cases=False)
-        return await self.get(id)
+        return await read(cases=True)
 
     async def list(self, *, label: str | None = None, after: str | None = None, limit: int = 20) -> builtins.list[Eval]:
         """Newest first, without their cases."""

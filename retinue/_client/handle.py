@@ -1,16 +1,17 @@
 """A handle to one run. It reads the record, so it works from any process, and after Temporal has forgotten."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 from sqlmodel import Session
 
 from retinue._client.forking import Fork, fork_run
 from retinue._client.resuming import Resume, repeated_calls, resume_run
 from retinue._client.typed_output import typed
-from retinue._client.waiting import waiting_for
+from retinue._client.waiting import through_outages, waiting_for
 from retinue._engine.engine import Engine, temporal_errors
-from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.common.field_errors import parse, parse_input
 from retinue_registry.common.limits import check_page_size
 from retinue_registry.definitions.budget import Budget
@@ -24,6 +25,8 @@ from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import events, run_state, scores, streaming, views
 from retinue_registry.store.tree.snapshots import RunSnapshot
+
+T = TypeVar("T")
 
 _EVENTS_PER_PAGE = 200
 _MESSAGES_PER_PAGE = 20
@@ -66,7 +69,7 @@ class RunHandle:
             return views.tree_under(session, state, self._engine.settings.links()) if has_arrived(state.run) else None
 
         with waiting_for(self._engine, self.id) as waiter:
-            while (run := await waiter.through_outages(lambda: self._database.read(read))) is None:
+            while (run := await self._read_through_outages(read)) is None:
                 await waiter.until(has_arrived)
         return typed(run, self._output_type)
 
@@ -80,15 +83,17 @@ class RunHandle:
             return views.require(session, self.id), events.after(session, self.id, after, _EVENTS_PER_PAGE)
 
         async def next_page() -> tuple[RunRow, list[Event]]:
-            return await self._database.read(read)
+            return await (self._read_through_outages(read) if follow else self._database.read(read))
 
         def has_more(run: RunSnapshot) -> bool:
             return run.last_event_id > after or RunStatus(run.status).ended
 
         with waiting_for(self._engine, self.id, follows_text=follow) as waiter:
-            row, page = await (waiter.through_outages(next_page) if follow else next_page())
+            row, page = await next_page()
             if follow and row.outcome is None and row.parent_id is None:
-                await waiter.through_outages(lambda: self._database.write(streaming.watch, self.id))
+                # The monitor tries again. A process that may only read gets each turn's text in one piece.
+                with suppress(DatabaseUnavailable):
+                    await self._database.write(streaming.watch, self.id)
             while True:
                 for event in page:
                     after = event.id
@@ -97,7 +102,7 @@ class RunHandle:
                     if row.outcome or not follow:
                         return
                     await waiter.until(has_more)
-                row, page = await waiter.through_outages(next_page)
+                row, page = await next_page()
 
     async def transcript(self, *, last: int | None = None) -> list[Message]:
         """What the run's model was sent, and what it answered: all of it, or the `last` so many entries."""
@@ -198,6 +203,9 @@ class RunHandle:
             return
         with temporal_errors("The cancel is recorded, and a worker will carry it out."):
             await (await self._engine.executions()).cancel_flagged(run)
+
+    async def _read_through_outages(self, work: Callable[[Session], T]) -> T:
+        return await through_outages(self._engine, "run", self.id, lambda: self._database.read(work))
 
 
 def _read_transcript(session: Session, head: str, count: int) -> list[Message]:

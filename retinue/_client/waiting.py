@@ -1,10 +1,10 @@
-"""Waiting for a run's record to change."""
+"""Waiting for the record to change, and saying why it does not."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 from temporalio.client import Client, WorkflowHistoryEventFilterType
@@ -17,6 +17,7 @@ from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.store.tree import views
 
 T = TypeVar("T")
+_Awaited = Literal["run", "eval"]
 
 _RETRY_SECONDS = 0.5
 _WORKER_CHECK_SECONDS = 5
@@ -35,12 +36,12 @@ class _WorkerWatch:
             return
         self._ask_at = time.monotonic() + _WORKER_CHECK_SECONDS
         if problem := await self._problem(engine, run_id):
-            self.warn(problem, run_id)
+            self.warn(problem, "run", run_id)
 
-    def warn(self, problem: str, run_id: str) -> None:
+    def warn(self, problem: str, kind: _Awaited, id: str) -> None:
         if self._warn_at.get(problem, 0) <= time.monotonic():
             self._warn_at[problem] = time.monotonic() + _REPEAT_WARNING_SECONDS
-            logger.warning("%s The run '%s' waits until then.", problem, run_id)
+            logger.warning("%s The %s '%s' waits until then.", problem, kind, id)
 
     async def _problem(self, engine: Engine, run_id: str) -> str | None:
         try:
@@ -59,6 +60,22 @@ class _WorkerWatch:
 _worker_watches = WeakKeyDictionary[Engine, _WorkerWatch]()
 
 
+def _watch_of(engine: Engine) -> _WorkerWatch:
+    return _worker_watches.setdefault(engine, _WorkerWatch())
+
+
+async def through_outages(engine: Engine, kind: _Awaited, id: str, read: Callable[[], Awaitable[T]]) -> T:
+    """Wait out an outage of the database. No wait mends a wrong URL or a missing key, so those are raised."""
+    while True:
+        try:
+            return await read()
+        except DatabaseUnavailable as error:
+            if error.code != "database_unavailable" or not engine.database.has_answered:
+                raise
+            _watch_of(engine).warn(error.message, kind, id)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
 class Waiter:
     """Sleeps until the process's monitor sees a change, or Temporal says that the run's workflow has closed."""
 
@@ -66,20 +83,8 @@ class Waiter:
         self._engine = engine
         self._run_id = run_id
         self._record = record
-        self._watch = _worker_watches.setdefault(engine, _WorkerWatch())
         self._closed: asyncio.Task[None] | None = None
         self._check_worker_at = None if engine.owns_server else time.monotonic() + _WORKER_CHECK_SECONDS
-
-    async def through_outages(self, transaction: Callable[[], Awaitable[T]]) -> T:
-        """Wait out an outage of the database. No wait mends a wrong URL or a missing key, so those are raised."""
-        while True:
-            try:
-                return await transaction()
-            except DatabaseUnavailable as error:
-                if error.code != "database_unavailable" or not self._engine.database.has_answered:
-                    raise
-                self._watch.warn(error.message, self._run_id)
-            await asyncio.sleep(_RETRY_SECONDS)
 
     async def until(self, condition: Condition) -> None:
         """Return once the record is worth reading again. The run is one that the last read found open."""
@@ -98,7 +103,7 @@ class Waiter:
             await asyncio.wait(changes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if self._check_worker_at and self._check_worker_at <= time.monotonic():
                 self._check_worker_at = time.monotonic() + _WORKER_CHECK_SECONDS
-                await self._watch.check(self._engine, self._run_id)
+                await _watch_of(self._engine).check(self._engine, self._run_id)
 
     def close(self) -> None:
         if self._closed:

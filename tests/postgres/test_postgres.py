@@ -137,3 +137,44 @@ async def test_a_wait_that_begins_in_an_outage_outlasts_it_if_the_database_has_e
         await asyncio.to_thread(postgres.start)
     run, kind = await waits
     assert (run.output, kind) == ("hello", "run.ended")
+
+
+async def test_a_wait_for_an_eval_outlasts_an_outage_and_says_so(world, postgres, caplog):
+    await world.agent("a", "hello")
+    await world.run("a")
+    ended = await world.app.eval("a", from_runs=1)
+
+    await asyncio.to_thread(postgres.crash)
+    try:
+        waiting = asyncio.create_task(world.app.evals.result(ended.id))
+        await eventually(lambda: waiting.done() or f"The eval '{ended.id}' waits until then" in caplog.text)
+    finally:
+        await asyncio.to_thread(postgres.start)
+    assert await waiting == ended
+
+
+async def test_a_read_of_the_events_so_far_is_refused_by_an_outage_between_its_pages(world, postgres, monkeypatch):
+    monkeypatch.setattr("retinue._client.handle._EVENTS_PER_PAGE", 1)
+    await world.agent("a", "hello")
+    events = world.app.runs.get((await world.run("a")).id).events(follow=False)
+    await anext(events)
+
+    await asyncio.to_thread(postgres.crash)
+    try:
+        await refused("database_unavailable", asyncio.wait_for(anext(events), 60))
+    finally:
+        await asyncio.to_thread(postgres.start)
+
+
+async def test_a_process_that_may_only_read_follows_a_run_to_its_end(world):
+    world.app.tool(name="pay", approval=True)(lambda: "paid")
+    await world.tool_user("a", "pay")
+    [approval] = await world.pending(handle := await world.start("a"))
+    url = f"{world.settings['database_url']}?options=-cdefault_transaction_read_only%3Don"
+    reader = Retinue(**{**world.settings, "database_url": url})
+    assert "read-only" in await refused("database_unavailable", reader.approvals.approve(approval.id))
+
+    events = reader.runs.get(handle.id).events()
+    await asyncio.wait_for(anext(events), 60)
+    await world.app.approvals.approve(approval.id)
+    assert [event.kind async for event in events][-1] == "run.ended"
