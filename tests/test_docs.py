@@ -81,7 +81,7 @@ def test_every_public_name_has_a_docstring_and_the_page_has_them_all():
         for path, top, members in generate_api.documented()
         for name, value in {"": top, **members}.items()
     }
-    assert {"retinue.Retinue.run", "app.runs.list", "retinue.Run.label"} < named.keys()
+    assert {"retinue.Retinue.run", "app.runs.list", "retinue.Run.reference"} < named.keys()
     assert [path for path, value in named.items() if not generate_api.docstring_of(value)] == []
     assert generate_api.PAGE.read_text() == generate_api.page(), "Run `make format`."
 

@@ -21,7 +21,7 @@ async def test_a_run_waits_in_the_inbox_and_goes_on_when_approved(world, payer, 
 
     assert (await handle.result(until="paused")).status == "awaiting_approval"
     [approval] = await world.app.approvals.list()
-    assert (approval.run_id, approval.label, approval.tool, approval.args, approval.user, paid) == (
+    assert (approval.run_id, approval.reference, approval.tool, approval.args, approval.user, paid) == (
         *(handle.id, "payer@1", "pay", {"amount": 300}, "u1", []),
     )
     assert abs(approval.expires_at - approval.created_at - timedelta(days=7)) < timedelta(seconds=1)

@@ -65,7 +65,7 @@ async def test_a_run_resumes_on_its_own_version_after_everything_around_it_was_r
         resumed = await Retinue(**world.settings).runs.get(run.id).result()
         await world.replay_everything()
 
-    assert (resumed.label, heard(resumed)) == ("support@1", ["pinned 1", "unpinned 2"])
+    assert (resumed.reference, heard(resumed)) == ("support@1", ["pinned 1", "unpinned 2"])
     assert Path("refunds.log").read_text() == "300\n"
     assert (run.tree_usage.total_tokens, resumed.tree_usage.total_tokens) == (TOKENS, 5 * TOKENS)
 

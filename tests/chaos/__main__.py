@@ -28,7 +28,7 @@ figures = {
     "trials": len(evidence.trials),
     "rollouts": len(evidence.rollouts),
     "quotas overrun": len(evidence.admitted),
-    "trees on a label": sum(bool(tree.version_label) for tree in evidence.trees.values()),
+    "trees on a label": sum(bool(tree.label) for tree in evidence.trees.values()),
     "harm": evidence.harm,
     "tool starts": dict(Counter(start["tool"] for start in evidence.tool_starts)),
     "decisions": len(evidence.decisions),

@@ -72,9 +72,9 @@ def consent(evidence):
 def versions(evidence):
     for root_id, tree in evidence.trees.items():
         began, ended = evidence.asked_at[root_id], evidence.started_at[root_id]
-        rollout = evidence.rollouts.get(tree.version_label)
-        if tree.version_label and not (rollout and rollout.began < ended and began < rollout.ended):
-            yield root_id, f"is on the label {tree.version_label}, which had no rollout when it started"
+        rollout = evidence.rollouts.get(tree.label)
+        if tree.label and not (rollout and rollout.began < ended and began < rollout.ended):
+            yield root_id, f"is on the label {tree.label}, which had no rollout when it started"
     by_label = defaultdict(list)
     for exchange in evidence.exchanges:
         by_label[exchange.label].append(exchange)
@@ -86,9 +86,7 @@ def versions(evidence):
     for label, (first, *later) in by_label.items():
         if first.agent == "pinned":
             allowed = {1}
-        elif first.agent == "ramped" and (
-            rollout := evidence.rollouts.get(evidence.trees[tree_of(label)].version_label)
-        ):
+        elif first.agent == "ramped" and (rollout := evidence.rollouts.get(evidence.trees[tree_of(label)].label)):
             allowed = {rollout.version}
         else:  # Whatever was current at some time between the caller's decision to call and the first request.
             turn = 2 if first.agent == "unpinned" and by_label[tree_of(label)][0].agent == "approval" else 1

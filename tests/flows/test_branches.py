@@ -118,7 +118,7 @@ async def test_a_sub_flow_is_a_child_workflow_that_follows_pins_and_shares_the_b
 
     assert (run.output, [what[0] for what in done(published)]) == ("second", [1, 2])
     assert len({key for _, key in published}) == 2
-    assert [(one.label, one.depth) for one in run.walk()][1:3] == [("sub@1", 0), ("writer@1", 0)]
+    assert [(one.reference, one.depth) for one in run.walk()][1:3] == [("sub@1", 0), ("writer@1", 0)]
     assert statuses(run.children[0].steps) == {"write": "completed", "post": "completed"}
     assert (await (await world.workflow(run.children[0])).describe()).workflow_type == "RetinueFlow"
     assert (await world.run("f", budget={"max_runs": 3})).error.code == "run_budget_exceeded"

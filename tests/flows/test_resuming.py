@@ -62,10 +62,10 @@ async def test_a_resume_keeps_the_flows_version_unless_it_is_moved(world, publis
     await save_flow(world, "reviewer@2")
 
     again = await resume(world, failed)
-    assert (again.label, again.status) == ("f@1", "failed")
+    assert (again.reference, again.status) == ("f@1", "failed")
     run = await resume(world, again, version="latest")
 
-    assert (run.label, run.id) == ("f@2", f"{failed.id}~resume2")
+    assert (run.reference, run.id) == ("f@2", f"{failed.id}~resume2")
     assert_each_was_done_once(world, run, published, 15, failures=2)
 
 
@@ -156,7 +156,7 @@ async def test_an_agent_resumes_from_its_last_finished_turn_on_its_own_definitio
 
     run = await resume(world, failed)
 
-    assert (run.label, heard(run), len(published), run.tree_usage.total_tokens) == ("a@1", ["once"], 1, 2 * TOKENS)
+    assert (run.reference, heard(run), len(published), run.tree_usage.total_tokens) == ("a@1", ["once"], 1, 2 * TOKENS)
     assert [message.role for message in await world.app.runs.get(run.id).transcript()] == [
         "user",
         "assistant",

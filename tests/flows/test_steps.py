@@ -50,7 +50,7 @@ async def test_a_pinned_step_runs_the_callees_that_its_version_names(world):
     await world.agent("researcher", "researcher 2")
     await world.caller("writer", "researcher@2")
     run = await world.run("f", budget={"max_depth": 1})
-    assert ([found.label for found in run.walk()], run.output) == (
+    assert ([found.reference for found in run.walk()], run.output) == (
         ["f@1", "writer@1", "researcher@1"],
         '["researcher 1"]',
     )

@@ -23,14 +23,14 @@ async def world(world):
 
 
 def leaves(run):
-    return [(found.version, found.output, found.version_label) for found in run.walk() if found.name == "leaf"]
+    return [(found.version, found.output, found.label) for found in run.walk() if found.name == "leaf"]
 
 
 async def test_a_root(world):
     for reference, label, version in [*TABLE, ("leaf@next", None, 3)]:
         run = await world.run(reference, label=label)
         assert (run.version, run.output) == (version, f"answer {version}")
-        assert run.version_label == ("next" if label or reference == "leaf@next" else None)
+        assert run.label == ("next" if label or reference == "leaf@next" else None)
 
 
 @pytest.mark.parametrize(("reference", "label", "version"), TABLE)
@@ -133,3 +133,13 @@ async def test_a_flow_that_is_resumed_on_its_latest_version_keeps_its_label(worl
     await world.app.agents.apply([FlowDefinition(name="f", steps=[{"name": "one", "agent": "broken"}])], label="flow")
     failed = await world.run("f", label="flow")
     assert (await (await world.app.runs.resume(failed.id, version="latest")).result()).version == 2
+
+
+async def test_a_run_and_its_approval_give_their_release_as_label_and_their_version_as_reference(world):
+    world.app.tool(name="sign", approval=True)(lambda: "signed")
+    await world.app.agents.apply([world.define("leaf", call("sign"), report, tools=["sign"])], label="next")
+    handle = await world.start("leaf", label="next")
+
+    [approval] = await world.pending(handle)
+    for record in (approval, await handle.show()):
+        assert (record.label, record.model_dump()["label"], record.reference) == ("next", "next", "leaf@4")

@@ -90,7 +90,7 @@ async def test_a_bad_callee_is_stopped_though_its_callers_complete(world, change
     async with world.worker():
         rollout = await run_until_ended(world, "top")
         await eventually(lambda: len(changes) == 2)
-        assert (await world.run("top")).version_label is None
+        assert (await world.run("top")).label is None
 
     assert (rollout.status, rollout.arms.label.bad) == ("stopped", rollout.arms.label.units)
     assert "The label is worse" in rollout.reason
@@ -205,7 +205,7 @@ async def test_rollouts_that_share_no_agent_run_side_by_side(world):
     await world.app.rollouts.start("apart", percent=100)
     async with world.worker():
         run = await world.run("top")
-    assert (run.version_label, [found.version for found in run.walk()]) == ("apart,next", [2, 2])
+    assert (run.label, [found.version for found in run.walk()]) == ("apart,next", [2, 2])
     assert [found.id for found in await world.app.runs.list(label="next")] == [run.id]
 
 

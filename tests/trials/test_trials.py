@@ -129,7 +129,7 @@ async def test_a_call_with_no_match_ends_the_whole_trial_and_shows_both_calls(sh
 
     trial = await fork(shop, original, label="next")
 
-    assert (trial.status, trial.error.code, trial.version_label) == ("failed", "trial_diverged", "next")
+    assert (trial.status, trial.error.code, trial.label) == ("failed", "trial_diverged", "next")
     assert 'look_up({"order": "A-71"})' in trial.error.message
     assert 'look_up({"order": "A-17"})' in trial.error.message
     assert await settle(shop, touched) == []

@@ -88,6 +88,8 @@ class Approval(Record):
     tenant: str | None = None
     started_by: str | None = None
     """Who started the tree."""
+    label: str | None = None
+    """The label that the tree uses, as in `Run.label`."""
     step: str | None = None
     """The name of the flow's step that asks, or whose agent does."""
     index: int | None = None
@@ -102,7 +104,7 @@ class Approval(Record):
         return self.args if self.edited_args is None else self.edited_args
 
     @property
-    def label(self) -> str:
+    def reference(self) -> str:
         """The agent that asks, as `name@version`."""
         return versioned_name(self.agent, self.version)
 

@@ -186,8 +186,6 @@ class Step(Record):
 class Run(Record):
     """A run and the calls under it, at one moment."""
 
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
     id: str
     name: str
     version: int | None
@@ -220,8 +218,8 @@ class Run(Record):
     tenant: str | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
     started_by: str | None = None
-    version_label: str | None = Field(default=None, alias="label")
-    """The label that the tree uses; or, under several rollouts, their labels with commas. In JSON it is `label`."""
+    label: str | None = None
+    """The label that the tree uses; or, under several rollouts, their labels with commas."""
     trial: bool = False
     """Whether its tools give what they gave in a recorded tree."""
     forked_from: str | None = None
@@ -229,8 +227,8 @@ class Run(Record):
     """The name of the schedule that started it."""
 
     @property
-    def label(self) -> str:
-        """`name@version`."""
+    def reference(self) -> str:
+        """The agent or flow that runs, as `name@version`."""
         return versioned_name(self.name, self.version)
 
     def walk(self) -> Iterator["Run"]:

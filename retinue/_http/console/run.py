@@ -67,8 +67,8 @@ async def reply(request: Request, app: App, who: Operator, id: str) -> Response:
     """Go on with the run's conversation, for the same user, and on the same version if that was chosen."""
     typed, run = await typed_in(request), await app.runs.get(id).show(most_items=1)
     fields = run.model_dump(include={"tenant", "user", "metadata", "conversation"})
-    fields["label"] = run.version_label if typed.get("keeps_label") else None
-    fields |= {"name": run.label if run.pinned else run.name, "input": typed.get("input", "")}
+    fields["label"] = run.label if typed.get("keeps_label") else None
+    fields |= {"name": run.reference if run.pinned else run.name, "input": typed.get("input", "")}
     try:
         fields["files"] = [info.id for info in await store_from_form(request, app, who)]
         return redirect(

@@ -51,7 +51,7 @@ async def list_approvals(
     rows = [
         (
             one.id,
-            one.label,
+            one.reference,
             one.step_key,
             one_line(call_view(one), 60),
             one.tenant,

@@ -44,8 +44,8 @@ async def list_runs(output: Output, after: After = None, limit: int = 20, **filt
     rows = [
         (
             run.id,
+            run.reference,
             run.label,
-            run.version_label,
             "yes" if run.trial else "",
             run.tenant,
             run.user,
@@ -67,7 +67,7 @@ async def show(output: Output, id: RunId) -> None:
     """Show a run's call tree, and its answer or error."""
     run = await load_app().runs.get(id).show(most_items=_items_loaded(output))
     owners = {
-        "Label": run.version_label,
+        "Label": run.label,
         "Schedule": run.schedule,
         "Tenant": run.tenant,
         "For": run.user,

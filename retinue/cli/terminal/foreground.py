@@ -50,7 +50,7 @@ class Foreground:
         status = report(self._output, run)
         # The run's background tasks would stand still once this command's own worker is gone.
         while self._app._engine.owns_server and run.status.ended and (tasks := _open_runs(run)):
-            self._output.note(f"Waiting for {tasks[0].label}, which {run.label} left running.")
+            self._output.note(f"Waiting for {tasks[0].reference}, which {run.reference} left running.")
             if not (await self._wait(self._app.runs.get(tasks[0].id), until)).status.ended:
                 break
             run = await self._handle.show()
@@ -109,7 +109,7 @@ class Foreground:
     def _announce(self, approval: Approval) -> None:
         group = f" --group {shlex.quote(approval.approvers)}" if approval.approvers else ""
         self._output.note(
-            f"{approval.label} waits for a decision on {one_line(call_view(approval))}",
+            f"{approval.reference} waits for a decision on {one_line(call_view(approval))}",
             f"  retinue approvals approve {approval.id}{group}",
         )
 

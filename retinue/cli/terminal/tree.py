@@ -37,7 +37,7 @@ def _run_node(run: Run, ids: bool) -> _Node:
     own = usage_view(run.tree_usage if run.kind == "flow" else run.usage)
     total = f" ({usage_view(run.tree_usage)} in all)" if run.kind != "flow" and run.tree_usage != run.usage else ""
     line = Text.assemble(
-        plain(run.label, f"bold link {run.url}" if run.url else "bold"),
+        plain(run.reference, f"bold link {run.url}" if run.url else "bold"),
         " (pinned)  " if run.pinned else "  ",
         status_view(run.status),
         plain(f": {run.error.code}" if run.error else ""),

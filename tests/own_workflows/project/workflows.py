@@ -19,4 +19,4 @@ class Triage:
             run = await start(name, "The site is down.", output_type=Verdict, user="u1", **options)
         except retinue.AgentRunError as error:
             return f"caught {error.code}" + (f", {error.reason}" if error.reason else "")
-        return f"{run.label}: {run.output!r}, {run.tree_usage.total_tokens} tokens"
+        return f"{run.reference}: {run.output!r}, {run.tree_usage.total_tokens} tokens"

@@ -97,6 +97,7 @@ def view(row: ApprovalRow, run: RunRow, tree: TreeRow, links: Links) -> Approval
             **dict(row),
             "agent": run.name,
             "version": run.version,
+            "label": run.label,
             "user": tree.user,
             "tenant": tree.tenant or None,
             "started_by": tree.started_by,
