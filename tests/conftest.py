@@ -6,6 +6,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,15 +14,19 @@ from hypothesis import settings
 
 from retinue import Retinue
 from retinue._server.embedded import embedded_server
+from retinue_activities.upkeep import sweeper
+from retinue_registry.common import system
 from retinue_registry.store.sql.database import Database
-from tests.support import sql_guard
+from tests.support import shortcuts, sql_guard
+from tests.support.clock import Clock
 from tests.support.postgres import running_postgres
 from tests.support.processes import Cli
-from tests.support.provider import Provider
+from tests.support.provider import Provider, hang
 from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+shortcuts.apply()
 
 # Temporal's server collects garbage far more often than a short-lived one needs to.
 os.environ.setdefault("GOGC", "400")
@@ -90,6 +95,21 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _sweeper_off_unless_marked(request, monkeypatch):
+    """The sweeper repeats a lost wake-up within seconds, which would hide the bug that lost it."""
+    if request.node.get_closest_marker("sweeper"):
+        monkeypatch.setattr(sweeper, "_INTERVAL", timedelta(milliseconds=300))
+    else:
+        monkeypatch.setattr(sweeper.Sweeper, "run", hang)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(system, "datetime", clock := Clock())
+    return clock
+
+
 @pytest.fixture(scope="session")
 def temporal(tmp_path_factory):
     """The address of a real server. It suggests continuing as new early, so that tests can get there."""
@@ -102,7 +122,10 @@ def temporal(tmp_path_factory):
 
 
 @pytest.fixture
-async def provider(monkeypatch):
+async def provider(monkeypatch, tmp_path):
+    # Each model's client would parse the system's whole bundle of certificates. A folder is read only on demand.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "no-certificates"))
     async with Provider().serving() as provider:
         monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
         monkeypatch.setenv("OPENAI_API_KEY", "test-key")
@@ -119,9 +142,9 @@ def protocol(request, monkeypatch):
 
 
 @pytest.fixture
-def app(tmp_path, database_url):
+def app(tmp_path, migrated_database_url):
     """An app with a database, and no Temporal."""
-    app = Retinue(state_dir=tmp_path / "state", database_url=database_url)
+    app = Retinue(state_dir=tmp_path / "state", database_url=migrated_database_url)
     yield app
     app._engine.database.close()
 
@@ -143,11 +166,8 @@ def no_logged_crashes(caplog):
 
 
 @pytest.fixture
-async def make_world(no_logged_crashes, temporal, provider, tmp_path, migrated_database_url, monkeypatch):
+async def make_world(no_logged_crashes, temporal, provider, tmp_path, migrated_database_url):
     """Makes a world, with a worker unless told otherwise, and audits it when the test is over."""
-    # Each model's client would parse the system's whole bundle of certificates. A folder is read only on demand.
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "no-certificates"))
     async with AsyncExitStack() as stack:
 
         async def make(worker=True, **options):

@@ -3,6 +3,8 @@
 import gc
 import importlib
 
+from tests.support import shortcuts
+
 for name in (
     "alembic.command",
     "openai.resources.chat",
@@ -13,4 +15,5 @@ for name in (
     "retinue.cli.serving",
 ):
     importlib.import_module(name)
+shortcuts.apply()
 gc.freeze()

@@ -2,12 +2,12 @@ import asyncio
 import inspect
 import time
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 45
 
 
 async def eventually(condition):
     """Poll until the condition, sync or async, gives something true, and return that."""
-    give_up_at, pause = time.monotonic() + _PATIENCE_SECONDS, 0.03
+    give_up_at, pause = time.monotonic() + _PATIENCE_SECONDS, 0.02
     while True:
         value = condition()
         if value := await value if inspect.isawaitable(value) else value:
