@@ -1,6 +1,6 @@
-"""What it means for a run when its workflow has closed without recording an outcome.
+"""Decides a run's outcome when its workflow has closed without recording one.
 
-A caller learns of that from its child's failure, and the sweeper from the workflow's status.
+A caller learns of such a close from its child workflow's failure, and the sweeper from the workflow's status.
 """
 
 from temporalio import exceptions
@@ -10,7 +10,7 @@ from retinue_activities.wire import HowClosed
 from retinue_registry.records.runs import CALLER_STOPPED, CANCELLED, CUT_OFF, TERMINATED, Outcome
 
 OUTCOME_OF: dict[HowClosed, Outcome] = {
-    # A workflow closes by itself without an outcome only if it is cancelled before its first activity.
+    # A workflow that closes by itself lacks an outcome only if it was cancelled before its first activity.
     "by_itself": CANCELLED,
     "timed_out": CUT_OFF,
     "terminated": TERMINATED,
@@ -30,14 +30,18 @@ _HOW_BY_STATUS: dict[WorkflowExecutionStatus | None, HowClosed] = {
 
 
 def how_closed(cause: BaseException | None) -> HowClosed:
-    """How a child workflow closed, from the cause of its `ChildWorkflowError`."""
+    """Return how a child workflow closed, given the cause of its `ChildWorkflowError`."""
     if isinstance(cause, exceptions.TimeoutError):
         return "timed_out"
     return "terminated" if isinstance(cause, exceptions.TerminatedError) else "by_itself"
 
 
 def outcome_of_status(status: WorkflowExecutionStatus | None, was_opened: bool) -> Outcome:
-    """The outcome of an unsettled run whose workflow has this closed status, or `None` if it has no workflow."""
+    """Return the outcome for a run that has none, given the status of its closed workflow.
+
+    `status` is `None` if Temporal has no workflow with the run's id. `was_opened` says that a worker had started the
+    run.
+    """
     if how := _HOW_BY_STATUS.get(status):
         return OUTCOME_OF[how]
     if was_opened:

@@ -1,4 +1,7 @@
-"""What Temporal's Web UI shows of a run. It renders these fields as Markdown, and names and inputs stay text."""
+"""Builds the summaries, details and search attributes that Temporal's Web UI shows for a run.
+
+The UI renders some of these fields as Markdown, so names and inputs are escaped.
+"""
 
 import re
 import shlex
@@ -27,16 +30,16 @@ SEARCH_ATTRIBUTES = {
     LABEL.name: "KeywordList",
 }
 
-_SUMMARY_BYTES = 140  # The server takes 400, with the payload's metadata, and once it is encrypted.
+_SUMMARY_BYTES = 140  # The server's limit of 400 bytes includes the payload's metadata and its encryption.
 _INPUT_BYTES = 300
-# Only what could begin markup is escaped, since the timeline shows a child's summary as it is.
+# Only characters that could start markup are escaped, because the timeline shows a child's summary unrendered.
 _MARKUP = re.compile(
     r"[\\`*<>&~|]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])|\((?=(?i:c|r|tm)\))|(?<=www)\.|:(?=//)|@(?=\S*\.)|^[-+#=]"
 )
 
 
 def search_attributes(agent: CallableAgentReference, root_id: str, labels: list[str]) -> TypedSearchAttributes:
-    """The search attributes of a run that is just starting."""
+    """Return the search attributes for a new run of `agent` in the tree of `root_id`."""
     pairs: list[SearchAttributePair[Any]] = [
         SearchAttributePair(AGENT, agent.name),
         SearchAttributePair(ROOT, root_id),
@@ -48,21 +51,23 @@ def search_attributes(agent: CallableAgentReference, root_id: str, labels: list[
 
 
 def line(text: str) -> str:
-    """The summary of an activity or a timer: one short line, which the UI shows without reading it as Markdown."""
+    """Shorten a text to one line, for an activity's or a timer's summary. The UI does not render those as Markdown."""
     text = " ".join(escape_controls(text).split())
     return text if (short := clipped(text, _SUMMARY_BYTES)) == text else f"{short}…"
 
 
 def summary(*parts: str | None) -> str:
-    """One short line of Markdown in which the parts stay text."""
+    """Join the parts into one short line, with any Markdown in them escaped."""
     return line(_MARKUP.sub(lambda found: f"\\{found[0]}", " · ".join(filter(None, parts))))
 
 
 def run_summary(agent: str, pinned: bool, caller: str | None = None) -> str:
+    """Return a workflow's one-line summary: its agent, whether the version is pinned, and its caller."""
     return summary(agent, "pinned" if pinned else None, caller and f"called by {caller}")
 
 
 def run_details(input: Text, limits: Mapping[str, Any]) -> str:
+    """Return a workflow's details as Markdown: the start of its input, and the limits that are set."""
     preview = clipped(input, _INPUT_BYTES) if isinstance(input, str) else input.preview
     more = "" if preview == input else "…"
     shown = [
@@ -70,14 +75,16 @@ def run_details(input: Text, limits: Mapping[str, Any]) -> str:
         for name, value in limits.items()
         if value is not None
     ]
-    return f"{_code(preview + more)}\n\nLimits: {', '.join(shown) or 'none'}"
+    return f"{_code_block(preview + more)}\n\nLimits: {', '.join(shown) or 'none'}"
 
 
 def approval_details(approval_id: str, subject: str, approvers: str | None) -> str:
+    """Return Markdown that says what waits for approval, with the command that approves it."""
     command = f"retinue approvals approve {approval_id}" + (f" --group {shlex.quote(approvers)}" if approvers else "")
-    return f"Waits for a person to approve {summary(subject)}:\n\n{_code(command)}"
+    return f"Waits for a person to approve {summary(subject)}:\n\n{_code_block(command)}"
 
 
-def _code(text: str) -> str:
+def _code_block(text: str) -> str:
+    """Wrap a text in a Markdown code fence that no backticks in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{escape_controls(text)}\n{fence}"

@@ -1,8 +1,7 @@
-"""The names and types that cross between workflows and activities, and so lie in Temporal's history.
+"""The names and types that pass between workflows and activities, and so are stored in Temporal's history.
 
-Runs in flight replay what an earlier release wrote, so these types change only by adding optional fields.
-They cross as plain JSON values, so that any data converter carries them. An activity learns its run from the
-workflow's id.
+Runs in flight replay what an earlier release wrote, so these types change only by gaining optional fields. They travel
+as plain JSON values, so that any data converter can carry them. An activity finds its run by the workflow's id.
 """
 
 from collections.abc import Sequence
@@ -40,32 +39,32 @@ __all__ = [
 
 AGENT_WORKFLOW = "RetinueAgent"
 CUTOFF_MARGIN = timedelta(seconds=30)
-"""The time from a step's `timeout` to its hard cutoff."""
+"""How long after a flow step's `timeout` Temporal ends a child workflow that has not stopped."""
 CANCELLED_ROOT_GRACE = timedelta(seconds=30)
 """How long a cancelled root waits for its work to stop."""
 WAKE = "look_again"
-"""The only signal. It carries nothing, and makes the workflow read the record for what has changed."""
+"""The only signal. It carries no data, and makes the workflow re-read the database for changes."""
 FLOW_WORKFLOW = "RetinueFlow"
 EVAL_WORKFLOW = "RetinueEval"
 WORKFLOW_OF = {"agent": AGENT_WORKFLOW, "flow": FLOW_WORKFLOW}
 HALT = "retinue.halt"
-"""Marks the failure of an activity that found its run has to end. The `Outcome` follows it in the details."""
+"""Marks an activity failure that stops the run. It is the failure's first detail, and the `Outcome` is the second."""
 UNCONFIRMED = "work_unconfirmed"
-"""The failure of a local activity that gave up waiting for its work to stop."""
+"""The failure type of a local activity that gave up waiting for its work to stop."""
 
 WRONG_WORKER = "wrong_worker"
-"""The failure of an activity whose worker lacks a tool or a provider that another may have."""
+"""The failure type of an activity whose worker lacks a tool or a provider that another worker may have."""
 
 IN_THE_CLEAR = "retinue-clear"
-"""A payload with this key in its metadata is not encrypted, as its reader has no key."""
+"""A payload with this key in its metadata is not encrypted, because the worker that reads it has no encryption key."""
 HEARTBEAT_INTERVAL = timedelta(seconds=6.5)
-"""Temporal Cloud bills each heartbeat, so they only show that a worker lives. Cancels are read from the record."""
+"""Heartbeats are rare, because Temporal Cloud bills each one. Activities learn of a cancel from the database."""
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 
 
 class TaggedRecord(Record):
-    """A member of a tagged union. Defaults are left out of history, but its `kind` has to be there."""
+    """A member of a tagged union. Its `kind` is always serialized, although other defaults are left out of history."""
 
     kind: str
 
@@ -75,33 +74,35 @@ class TaggedRecord(Record):
 
 
 class CallResult(Record):
-    """What the model reads in answer to one of its calls."""
+    """The text that the model reads as the result of one of its calls."""
 
     text: Text
     failed: bool = False
 
 
 class ToolCall(TaggedRecord):
+    """A call to a tool, made by a model or by a flow's step."""
+
     kind: Literal["tool"] = "tool"
     key: str
-    """Identifies the call by its position in the transcript, since models repeat their own ids."""
+    """Identifies the call by its position in the transcript, because models reuse their own call ids."""
     name: str
     args: Text
     timeout: Duration
     local: bool = False
     step: str | None = None
-    """The identity of the flow step that makes the call."""
+    """The identity of the flow step that makes the call, which stays the same when the flow is resumed."""
     step_key: str | None = None
-    """That step's key, such as `pay[3]`."""
+    """The key of the flow step that makes the call, such as `pay[3]`."""
 
     overdue: bool = False
-    """Set once the timer of the call's approval has fired."""
+    """True once the expiry timer of the call's approval has fired."""
     remote_starts: int = 0
-    """How often this run's workflow has started the call's `RemoteCall`."""
+    """How many times this run's workflow has started the call's `RemoteCall`."""
 
 
 class PendingApproval(Record):
-    """A call that cannot go on until its approval has left the inbox."""
+    """An approval that a call or a step must wait for before it can continue."""
 
     approval_id: str
     expires_at: datetime | None
@@ -109,14 +110,17 @@ class PendingApproval(Record):
 
 
 class RemoteCall(Record):
-    """A cleared call whose body is an activity or a workflow of the user's, for the workflow to start."""
+    """Tells the workflow to start a tool's body, which is one of the user's activities or workflows.
+
+    The call has already passed its checks.
+    """
 
     target: Literal["activity", "workflow"]
     type_name: str
     task_queue: str | None
     id: str
     args: list[str]
-    """Each as JSON."""
+    """The body's arguments, each as JSON text."""
     heartbeat_timeout: Duration | None
     attempt: int
     may_retry: bool
@@ -125,19 +129,25 @@ class RemoteCall(Record):
 
 
 class RemoteEnd(Record):
+    """Says how a `RemoteCall` ended, so that an activity can record it."""
+
     call: ToolCall
     remote: RemoteCall
     how: Literal["returned", "returned_bytes", "refused", "failed", "timed_out", "lost", "not_started"]
     text: str
-    """The result, as JSON or in base64; or the failure's message."""
+    """The result as JSON or base64, or the failure's message."""
 
 
 class RemoteRecorded(Record):
+    """The reply of the activity that records a `RemoteEnd`."""
+
     result: CallResult | None = None
-    """There is none if the call is to be tried again."""
+    """The call's result, or `None` if the call must be retried."""
 
 
 class ToolReply(Record):
+    """The reply of the tool activity: the result, an approval to wait for, or a remote body to start."""
+
     state: CallResult | PendingApproval | RemoteCall
 
 
@@ -183,7 +193,7 @@ class ClearTask(TaggedRecord):
 
 
 class BadCall(TaggedRecord):
-    """A call that is answered with what is wrong with it."""
+    """An invalid call by the model. The model gets `problem` as the call's result."""
 
     kind: Literal["bad"] = "bad"
     problem: Text
@@ -194,22 +204,25 @@ Call = Annotated[ToolCall | AgentCall | TaskCall | BadCall, Field(discriminator=
 
 
 class ChildRequest(Record):
+    """A request to run another agent or a flow as a child."""
+
     key: str
     agent: Reference
     input: Text
     continues: str | None = None
-    """A run whose conversation the child goes on with."""
+    """The id of an earlier run whose conversation the child continues."""
     task: tuple[int, str] | None = None
+    """The id and description of the background task that the child works on, if any."""
     timeout: Duration | None = None
-    """The deadline of a flow's step."""
+    """The `timeout` of the flow step that makes the call, which becomes the child's deadline."""
     step_key: str | None = None
     is_flow: bool = False
     parks: bool = False
-    """Whether the step's item gives up its place while the child waits."""
+    """True if the step's `for_each` item gives up its slot while the child waits."""
 
 
 class Task(Record):
-    """A background task, and the latest run that worked on it."""
+    """A background task, with the id, status and result of the latest run that worked on it."""
 
     id: int
     agent: Reference
@@ -221,14 +234,14 @@ class Task(Record):
 
 
 class Progress(Record):
-    """What a run carries over when it continues as new."""
+    """The state that a workflow passes to its next execution when it continues as new."""
 
     turn: int = 1
     results: list[CallResult] = Field(default_factory=list)
     tasks: list[Task] = Field(default_factory=list)
     last_task_id: int = 0
     adopted: list[str] = Field(default_factory=list)
-    """The keys of a flow's calls whose children the previous execution started, and left running."""
+    """The keys of a flow's calls whose children the previous execution started and left running."""
 
 
 class RunRequest(Record):
@@ -236,59 +249,65 @@ class RunRequest(Record):
 
     model_config = ConfigDict(extra="forbid")
 
-    name: str = Field(description="`name`, `name@version` or `name@label`, of an agent or a flow.")
+    name: str = Field(description="The agent or flow to run, as `name`, `name@version` or `name@label`.")
     input: JsonValue = None
-    files: list[str] = Field(default_factory=list, description="The ids of uploads.")
-    tenant: Tenant | None = Field(None, description="The customer that it belongs to.")
-    user: str | None = Field(None, description="For whom it runs.")
+    files: list[str] = Field(default_factory=list, description="The ids of uploaded files to give to the run.")
+    tenant: Tenant | None = Field(None, description="The customer that the run belongs to.")
+    user: str | None = Field(None, description="The user on whose behalf the run works.")
     metadata: dict[str, Any] = Field(default_factory=dict)
     budget: Budget = Budget()
     output_schema: dict[str, Any] | None = None
     conversation: str | None = None
     queue: bool = False
-    label: LabelName | None = Field(None, description="The tree takes this label's versions where nothing is pinned.")
+    label: LabelName | None = Field(
+        None, description="The label whose versions the run and its callees use, unless they are pinned."
+    )
 
     @cached_property
     def reference(self) -> CallableAgentReference:
-        """`name`, parsed. Raises `CompilationError`."""
+        """The agent and version that `name` refers to. Raises `CompilationError` if `name` is malformed."""
         return parse(CallableAgentReference, split_label(self.name)[0])
 
     @property
     def chosen_label(self) -> str | None:
-        """The one in `name@label`, or else `label`."""
+        """The label in `name` if it has the form `name@label`, or else the `label` field."""
         return split_label(self.name)[1] or self.label
 
     def for_input(self, handles: Sequence[str]) -> Sequence[str]:
-        """Those of its files' handles that belong to its input."""
+        """Given the handles of the request's files, return the handles that are attached to the run's input."""
         return handles
 
 
 class WorkflowRequest(RunRequest):
-    """A workflow's input. If Retinue started the run, its row exists already, and the row decides."""
+    """A workflow's input. If Retinue started the run, the run's row already exists and is used instead."""
 
     timeout: Duration | None = None
     schedule: str | None = None
-    """The schedule whose time has come. Its row says what runs."""
+    """The name of the schedule that started the workflow. The schedule's row says what to run."""
 
 
 class ClosedRun(Record):
+    """The reply of the activity that closes a run."""
+
     outcome: Outcome
     result: dict[str, Any]
-    """What the workflow returns."""
+    """The value that the workflow returns."""
 
 
 class OpenRequest(Record):
+    """The argument of the activity that opens a run."""
+
     request: Any
-    """The workflow's input. It is a `WorkflowRequest` unless whoever started the workflow got it wrong."""
+    """The workflow's input. It should be a `WorkflowRequest`, but has not been validated yet."""
     started_at: datetime
     continues: str | None
-    """The id of the execution that continued as this one."""
+    """The id of the previous execution, if the workflow has continued as new."""
     is_searchable: bool = False
-    """Whether the workflow was started with the search attributes."""
+    """True if the workflow was started with Retinue's search attributes."""
 
 
 class Plan(Record):
-    """What a run is, fixed when it starts."""
+    """What a workflow needs to know about its run. The workflow reads it from the database when it starts."""
 
     definition: Definition
     version: int | None
@@ -296,49 +315,57 @@ class Plan(Record):
     cutoff: datetime | None = None
     child_deadline: Duration | None = None
     root_id: str | None = None
-    """The root's id, for search attributes. It is set only if the server knows them."""
+    """The id of the tree's root, for the search attributes. It is set only if the server knows those attributes."""
     labels: list[str] = Field(default_factory=list)
-    """The tree's, for search attributes."""
+    """The tree's labels, for the search attributes."""
     queued: bool = False
-    """Whether the run has to wait for an earlier run of its conversation, and then open again."""
+    """True if the run must wait for an earlier run of its conversation, and then be opened again."""
     tasks: list[Task] = Field(default_factory=list)
-    """The background tasks of the runs that this one resumes."""
+    """The background tasks that this run inherits from the runs that it resumes or forks."""
     restarts: list[ChildRequest] = Field(default_factory=list)
-    """The calls of those that were cut short."""
+    """The requests that restart the inherited tasks which were interrupted."""
 
 
 class RefreshRequest(Record):
+    """The argument of the activity that re-reads the database for a workflow."""
+
     passed: datetime | None = None
-    """A deadline whose timer has fired. The server's clock may be ahead of the worker's."""
+    """A deadline whose timer has fired. It is sent because the server's clock may be ahead of the worker's."""
     open_calls: list[str] = Field(default_factory=list)
-    """The keys of the tool calls and questions whose results the workflow has yet to get."""
+    """The keys of the tool calls and `ask` steps whose results the workflow has not received yet."""
 
 
 class Refreshed(Record):
+    """A run's current deadline, and the ids of its approvals that are no longer pending."""
+
     deadline: datetime | None
     closed_approvals: list[str]
 
 
 class TurnRequest(Record):
+    """The argument of the activity that asks the model for one turn."""
+
     turn: int
     results: list[CallResult]
     """The results of the previous turn's calls, in order. The rest of the transcript is in the database."""
 
 
 class Turn(Record):
-    """The model's calls or, when it makes none, its answer."""
+    """The model's reply in one turn: the calls that it makes or, if it makes none, its answer."""
 
     calls: list[Call] = Field(default_factory=list)
     answer: Text | None = None
     is_json: bool = False
     correction: Text | None = None
-    """What is wrong with an answer that does not fit the output schema."""
+    """If the model's answer does not fit the output schema, the text that tells the model what is wrong."""
 
 
 class Child(Record):
+    """A child run that has been admitted, and whose workflow the caller must now start."""
+
     run_id: str
     agent: Reference
-    """The callee, at the version that runs."""
+    """The callee's name, with the version that runs."""
     wait_timeout: Duration | None
     child_deadline: Duration | None = None
     pinned: bool = False
@@ -348,30 +375,37 @@ HowClosed = Literal["by_itself", "timed_out", "terminated", "id_taken", "caller_
 
 
 class ChildClosed(Record):
+    """Says how a child's workflow closed, or why it was never started."""
+
     run_id: str
     how: HowClosed
 
 
 class ChildReport(Record):
+    """A child's final status, and the result that its caller's model reads."""
+
     status: RunStatus
     result: CallResult
 
 
 class ReadyStep(Record):
-    """A flow step that is ready, and the work that the workflow is to do for it."""
+    """A flow step that is ready, and the work that the workflow must do for the step."""
 
     key: str
     step: str
     work: ToolCall | ChildRequest | PendingApproval
     not_before: datetime | None = None
     parks: bool = False
-    """Whether a wait for a person is left to the record, so that the work ends with the request."""
+    """True if the workflow only requests any approval, and does not wait for it. The database tracks the wait."""
 
 
 class AdvanceRequest(Record):
+    """The argument of the activity that advances a flow."""
+
     in_flight: list[str]
+    """The keys of the `ReadyStep`s that the workflow is still working on."""
     overdue: list[str]
-    """The keys of the questions whose timers have fired."""
+    """The keys of the `ask` steps whose expiry timers have fired."""
     adopted: list[str]
     passed: datetime | None = None
     """The time of the flow's timer, if it has fired. The server's clock may be ahead of the worker's."""
@@ -383,13 +417,16 @@ class Timer(Record):
 
 
 class Advanced(Record):
+    """The reply of the activity that advances a flow: the steps to start and what to wait for, or the outcome."""
+
     launches: list[ReadyStep]
     outcome: Outcome | None = None
     has_more: bool = False
+    """True if the transaction reached its work limit, so the workflow must advance the flow again at once."""
     timer: Timer | None = None
-    """The next time at which a step's wait ends. One timer serves them all."""
+    """The next time at which a step's wait ends. One timer serves all of the flow's waiting steps."""
     waits: list[str] = Field(default_factory=list)
-    """A few of the waits that only the record holds, for people to read."""
+    """Descriptions of a few of the waiting steps that only the database tracks, for Temporal's Web UI."""
     waits_for_people: bool = False
 
 
@@ -397,29 +434,33 @@ Item = TypeVar("Item", bound=Record)
 
 
 class Batch(Record, Generic[Item]):
-    """Requests that share an activity, or the answers to them, in order."""
+    """Several requests that share one activity, or the replies to those requests in the same order."""
 
     items: list[Item]
 
 
 def shown_request(agent: CallableAgentReference, input: Text) -> dict[str, Any]:
-    """The input of a workflow whose row exists. It is there for people to read."""
+    """Return the workflow input for a run that already has a row. The input is for people to read in Temporal's UI."""
     return {"name": str(agent), "input": input if isinstance(input, str) else plain(input)}
 
 
 def in_the_clear(json_text: str) -> RawValue:
+    """Wrap JSON text as a Temporal payload that Retinue's codec leaves unencrypted."""
     return RawValue(Payload(metadata={"encoding": b"json/plain", IN_THE_CLEAR: b"1"}, data=json_text.encode()))
 
 
 def priority_of(tenant: str | None) -> Priority:
-    """A root's priority, which its activities and children inherit. Temporal takes a key of at most 64 bytes."""
+    """Return the Temporal priority for a tenant's root run, which the run's activities and children inherit.
+
+    The tenant is the fairness key. A name longer than Temporal's limit of 64 bytes is hashed.
+    """
     if not tenant:
         return Priority.default
     return Priority(fairness_key=tenant if len(tenant.encode()) <= 64 else sha256(tenant.encode()).hexdigest())
 
 
 def plain(record: Record) -> dict[str, Any]:
-    """A record as the plain JSON that crosses Temporal."""
+    """Convert a model to the plain JSON that is sent through Temporal, without the fields that have their defaults."""
     return record.model_dump(mode="json", exclude_defaults=True)
 
 
@@ -429,7 +470,7 @@ Result = TypeVar("Result", bound=Record)
 
 @dataclass(frozen=True)
 class ActivitySpec(Generic[Argument, Result]):
-    """An activity's name and types, for workflows, which may not import the activity."""
+    """An activity's name, argument type and result type. Workflows use these, since they may not import activities."""
 
     name: str
     argument: type[Argument]
@@ -445,6 +486,6 @@ CALL_TOOL = ActivitySpec("retinue.call_tool", ToolCall, ToolReply)
 RECORD_REMOTE = ActivitySpec("retinue.record_remote", RemoteEnd, RemoteRecorded)
 ADVANCE_FLOW = ActivitySpec("retinue.advance_flow", AdvanceRequest, Advanced)
 ADMIT_CHILDREN = ActivitySpec("retinue.admit_children", Batch[ChildRequest], Batch[Child | CallResult])
-"""For each request, the child to start, or else why the call is refused."""
+"""Returns, for each request, either the child to start or the call's result, such as a refusal."""
 REPORT_CHILDREN = ActivitySpec("retinue.report_children", Batch[ChildClosed], Batch[ChildReport])
 RUN_EVAL = ActivitySpec("retinue.run_eval", Record, Record)

@@ -1,4 +1,4 @@
-"""The agent loop."""
+"""The agent loop: ask the model, carry out the calls that it makes, and repeat until it answers."""
 
 import asyncio
 from datetime import timedelta
@@ -11,32 +11,35 @@ from retinue_workflows.child_calls import call_agent
 from retinue_workflows.scope import Scope, Stopped
 from retinue_workflows.tool_calls import call_tool
 
-# Only a backstop. The provider's client has its own time-out, and heartbeats find a dead worker.
+# This timeout is only a safety net. The provider's client has its own timeout, and heartbeats detect a dead worker.
 _LONGEST_MODEL_CALL = timedelta(hours=12)
 
 
-async def run_agent(scope: Scope, plan: wire.Plan, progress: wire.Progress | None) -> wire.Outcome | wire.Progress:
+async def run_agent(supervisor: Scope, plan: wire.Plan, progress: wire.Progress | None) -> wire.Outcome | wire.Progress:
+    """Run an agent's turns. Return its outcome, or the progress with which the workflow must continue as new."""
     last_task_id = max((task.id for task in plan.tasks), default=0)
-    return await _AgentLoop(scope, plan, progress or wire.Progress(tasks=plan.tasks, last_task_id=last_task_id)).run()
+    return await _AgentLoop(
+        supervisor, plan, progress or wire.Progress(tasks=plan.tasks, last_task_id=last_task_id)
+    ).run()
 
 
 class _AgentLoop:
-    def __init__(self, scope: Scope, plan: wire.Plan, progress: wire.Progress) -> None:
-        self._scope = scope
+    def __init__(self, supervisor: Scope, plan: wire.Plan, progress: wire.Progress) -> None:
+        self._supervisor = supervisor
         assert plan.definition.kind == "agent"
         self._model = plan.definition.model.model
         self._progress = progress
-        self._tasks = BackgroundTasks(scope, progress)
+        self._tasks = BackgroundTasks(supervisor, progress)
         self._restarts = plan.restarts
 
     async def run(self) -> wire.Outcome | wire.Progress:
-        """Take turns until the model answers, or until it is time to continue as new."""
+        """Take turns until the model answers, or until the workflow has to continue as new."""
         number, results = self._progress.turn, self._progress.results
         await self._tasks.restart(self._restarts)
         while True:
             request = wire.TurnRequest(turn=number, results=results)
             summary = f"model: {self._model}, turn {number}"
-            turn = await self._scope.perform(wire.CALL_MODEL, request, summary, _LONGEST_MODEL_CALL)
+            turn = await self._supervisor.run_work(wire.CALL_MODEL, request, summary, _LONGEST_MODEL_CALL)
             if turn.answer is not None:
                 return wire.Outcome(status=wire.RunStatus.COMPLETED, output=turn.answer, is_json=turn.is_json)
 
@@ -44,26 +47,28 @@ class _AgentLoop:
             results = [wire.CallResult(text=turn.correction)] if turn.correction else await self._answer_all(turn.calls)
 
             if workflow.info().is_continue_as_new_suggested():
-                # A child cannot be handed on to the next execution.
-                await self._scope.until(lambda: self._tasks.all_ended or self._scope.stop_reason)
+                # The next execution could not await this one's children, so the background tasks must end first.
+                await self._supervisor.until(lambda: self._tasks.all_ended or self._supervisor.stop_reason)
                 tasks = list(self._tasks.by_id.values())
                 return wire.Progress(turn=number, results=results, tasks=tasks, last_task_id=self._tasks.last_id)
 
     async def _answer_all(self, calls: list[wire.Call]) -> list[wire.CallResult]:
+        """Carry out a turn's calls concurrently, and return their results in the order of the calls."""
         answers = await asyncio.gather(*map(self._answer, calls))
-        self._scope.check()
+        self._supervisor.check()
         return [answer for answer in answers if answer]
 
     async def _answer(self, call: wire.Call) -> wire.CallResult | None:
+        """Carry out one of the model's calls, and return its result. Return `None` if the run is stopping."""
         try:
             match call:
                 case wire.ToolCall():
-                    return await call_tool(self._scope, call)
+                    return await call_tool(self._supervisor, call)
                 case wire.AgentCall():
-                    return await call_agent(self._scope, call)
+                    return await call_agent(self._supervisor, call)
                 case wire.BadCall():
                     return wire.CallResult(text=call.problem, failed=True)
                 case _:
                     return await self._tasks.answer(call)
         except Stopped:
-            return None  # The turn's other calls have yet to confirm that they stopped.
+            return None  # Raising would end the turn before its other calls have confirmed stopping.

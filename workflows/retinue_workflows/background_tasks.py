@@ -1,4 +1,4 @@
-"""Background mode: callees as tasks, which the model starts, waits for and reads on later turns."""
+"""Background mode, in which the model starts callees as tasks, and waits for them or reads them on later turns."""
 
 import asyncio
 import json
@@ -12,23 +12,27 @@ from retinue_workflows.scope import Scope, Stopped
 
 
 class _BadTaskCall(Exception):
-    """The model asked for something that makes no sense. It reads the message."""
+    """The model made an invalid call to a task tool. The message goes back to the model as the call's result."""
 
 
 class BackgroundTasks:
-    def __init__(self, scope: Scope, progress: wire.Progress) -> None:
+    """Holds one run's background tasks, and answers the model's calls to the task tools."""
+
+    def __init__(self, supervisor: Scope, progress: wire.Progress) -> None:
         self.by_id = {task.id: task for task in progress.tasks}
         self.last_id = progress.last_task_id
-        self._scope = scope
-        # The calls of one turn take effect in their order, so a call can name a task that the last one began.
+        self._supervisor = supervisor
+        # The calls of one turn take effect in order, so that a call can name a task that an earlier call started.
         self._in_order = asyncio.Lock()
         self._admitting: set[int] = set()
-        """The tasks being admitted. Starts in a row do not wait for each other, so one activity admits them all."""
+        """The ids of the tasks being admitted. Consecutive starts do not wait, so they share one activity."""
         self._restarted: dict[str, wire.CallResult] = {}
-        """By key, the answers to the calls that a resume has made again. Its first turn may repeat them."""
+        """The results of the calls that `restart` made, by call key. A resume's first turn may repeat these calls."""
 
     async def restart(self, requests: list[wire.ChildRequest]) -> None:
-        async def again(request: wire.ChildRequest) -> None:
+        """Start the tasks again that were interrupted in the run which this run resumes or forks."""
+
+        async def restart_one(request: wire.ChildRequest) -> None:
             with suppress(Stopped):
                 self._restarted[request.key] = answer = await self._launch(request)
                 if answer.failed and request.task:
@@ -36,18 +40,19 @@ class BackgroundTasks:
                     self.by_id[request.task[0]] = self.by_id[request.task[0]].model_copy(update=refused)
 
         if requests:
-            await asyncio.gather(*map(again, requests))
+            await asyncio.gather(*map(restart_one, requests))
 
     @property
     def all_ended(self) -> bool:
         return all(task.result for task in self.by_id.values())
 
     async def answer(self, call: wire.TaskCall) -> wire.CallResult:
+        """Carry out the model's call to a task tool, and return the result that the model reads."""
         try:
             if isinstance(call, wire.StartTask | wire.ContinueTask):
                 return self._restarted.get(call.key) or await self._start(call)
             async with self._in_order:
-                await self._earlier_starts()
+                await self._wait_for_earlier_starts()
                 if not isinstance(call, wire.WaitForTasks):
                     return self._read_or_clear(call)
                 awaited = [self._task(task_id).id for task_id in call.task_ids]
@@ -55,15 +60,15 @@ class BackgroundTasks:
         except _BadTaskCall as mistake:
             return wire.CallResult(text=str(mistake), failed=True)
 
-    async def _earlier_starts(self) -> None:
-        await self._scope.until(lambda: not self._admitting)
+    async def _wait_for_earlier_starts(self) -> None:
+        await self._supervisor.until(lambda: not self._admitting)
 
     async def _identify(
         self, call: wire.StartTask | wire.ContinueTask
     ) -> tuple[int, wire.CallableAgentReference, str, str | None]:
-        """The task's id, agent and description, and the run that it goes on from."""
+        """Return the task's id, agent and description, and the id of the earlier run that it continues, if any."""
         if isinstance(call, wire.ContinueTask):
-            await self._earlier_starts()
+            await self._wait_for_earlier_starts()
             earlier = self._ended_task(call.task_id)
             return earlier.id, earlier.agent, earlier.description, earlier.run_id
         if len(self.by_id.keys() | self._admitting) >= wire.BACKGROUND_TASKS:
@@ -82,31 +87,37 @@ class BackgroundTasks:
         return await self._launch(request)
 
     async def _launch(self, request: wire.ChildRequest) -> wire.CallResult:
+        """Admit and start a task's child workflow. Return the task's id for the model, or why the call was refused."""
         assert request.task
         (task_id, description), agent = request.task, request.agent
         try:
-            child = await child_calls.admit(self._scope, request)
+            child = await child_calls.admit(self._supervisor, request)
         finally:
             self._admitting.discard(task_id)
         if isinstance(child, wire.CallResult):
             return child
         self.last_id = max(self.last_id, task_id)
         task = self.by_id[task_id] = wire.Task(id=task_id, agent=agent, description=description, run_id=child.run_id)
-        handle = await child_calls.start(self._scope, child, request, workflow.ParentClosePolicy.ABANDON)
-        self._scope.spawn(self._follow(task, child, handle))
+        handle = await child_calls.start(self._supervisor, child, request, workflow.ParentClosePolicy.ABANDON)
+        self._supervisor.spawn(self._follow(task, child, handle))
         return _as_json({"task_id": task.id, "status": task.status})
 
     async def _follow(self, task: wire.Task, child: wire.Child, handle: child_calls.Handle | None) -> None:
-        report = await child_calls.finish(self._scope, child, handle)
+        """Wait for a task's child workflow to close, and store its status and result in the task."""
+        report = await child_calls.finish(self._supervisor, child, handle)
         ending = {"status": report.status, "result": report.result, "ended_at": workflow.now()}
         self.by_id[task.id] = task.model_copy(update=ending)
 
     async def _wait(self, task_ids: list[int]) -> wire.CallResult:
+        """Wait until one of the tasks has ended, and return the id and status of the task that ended first."""
+
         def ended() -> list[wire.Task]:
             return [task for task_id in task_ids if (task := self.by_id.get(task_id)) and task.result]
 
-        await self._scope.until(lambda: ended() or self._scope.stop_reason or self.by_id.keys().isdisjoint(task_ids))
-        self._scope.check()
+        await self._supervisor.until(
+            lambda: ended() or self._supervisor.stop_reason or self.by_id.keys().isdisjoint(task_ids)
+        )
+        self._supervisor.check()
         if not ended():
             raise _BadTaskCall("Those tasks were cleared.")
         first = min(ended(), key=lambda task: task.ended_at or workflow.now())
@@ -134,6 +145,7 @@ class BackgroundTasks:
 
 
 def _listing(task: wire.Task) -> dict[str, object]:
+    """Return a task's entry in the list of tasks that the model reads."""
     return {"task_id": task.id, "status": task.status, "agent": task.agent.name, "description": task.description}
 
 

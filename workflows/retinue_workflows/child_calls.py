@@ -1,7 +1,8 @@
-"""A call to another agent is a child workflow.
+"""Calls another agent or a flow as a child workflow.
 
-The child keeps its own deadline, so that it holds after the caller has completed. The hard cutoff is the
-child's execution timeout. A stopping caller need not cancel it: `STOP_RUN` does, through the record.
+The child enforces its own deadline, so that the deadline still holds after the caller has completed. The hard cutoff is
+the child's execution timeout. A stopping caller need not cancel its children here: the `STOP_RUN` activity finds them
+in the database and cancels them.
 """
 
 from temporalio import workflow
@@ -18,28 +19,35 @@ from retinue_workflows.scope import Scope
 Handle = workflow.ChildWorkflowHandle[object, object]
 
 
-async def call_agent(scope: Scope, call: wire.AgentCall) -> wire.CallResult:
+async def call_agent(supervisor: Scope, call: wire.AgentCall) -> wire.CallResult:
+    """Run another agent as a child workflow, wait for it to end, and return the result that the model reads."""
     request = wire.ChildRequest(key=call.key, agent=call.agent, input=call.input)
-    child = await admit(scope, request)
+    child = await admit(supervisor, request)
     if isinstance(child, wire.CallResult):
         return child
-    handle = await start(scope, child, request, workflow.ParentClosePolicy.REQUEST_CANCEL)
-    return (await finish(scope, child, handle)).result
+    handle = await start(supervisor, child, request, workflow.ParentClosePolicy.REQUEST_CANCEL)
+    return (await finish(supervisor, child, handle)).result
 
 
-async def admit(scope: Scope, request: wire.ChildRequest) -> wire.Child | wire.CallResult:
-    """Resolve the callee's version and take a run from the budget, or get the refusal."""
-    await scope.may_begin()
-    return await scope.record_batched(wire.ADMIT_CHILDREN, request, f"call {request.agent}")
+async def admit(supervisor: Scope, request: wire.ChildRequest) -> wire.Child | wire.CallResult:
+    """Resolve the callee's version, count the call against the budget, and create the child's row.
+
+    Return the child to start. If no child is to start, as when the call is refused, return the call's result.
+    """
+    await supervisor.wait_until_work_may_start()
+    return await supervisor.record_batched(wire.ADMIT_CHILDREN, request, f"call {request.agent}")
 
 
 async def start(
-    scope: Scope, child: wire.Child, request: wire.ChildRequest, on_close: workflow.ParentClosePolicy
+    supervisor: Scope, child: wire.Child, request: wire.ChildRequest, on_close: workflow.ParentClosePolicy
 ) -> Handle | None:
-    """Start an admitted child, unless the run is stopping or the id is taken. `finish` then settles its row."""
+    """Start an admitted child's workflow. Return `None` if the run is stopping or the workflow id is taken.
+
+    The caller must call `finish` in either case, so that the child's row gets an outcome.
+    """
     try:
-        async with scope.starting_child():
-            if scope.stop_reason:
+        async with supervisor.starting_child():
+            if supervisor.stop_reason:
                 return None
             return await workflow.start_child_workflow(
                 wire.FLOW_WORKFLOW if request.is_flow else wire.AGENT_WORKFLOW,
@@ -48,8 +56,8 @@ async def start(
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 execution_timeout=child.wait_timeout,
                 parent_close_policy=on_close,
-                search_attributes=scope.display.attributes_for(child.agent),
-                static_summary=temporal_ui.run_summary(str(child.agent), child.pinned, scope.display.agent),
+                search_attributes=supervisor.display.attributes_for(child.agent),
+                static_summary=temporal_ui.run_summary(str(child.agent), child.pinned, supervisor.display.agent),
                 static_details=temporal_ui.run_details(
                     request.input, {"child_deadline": child.child_deadline, "wait_timeout": child.wait_timeout}
                 ),
@@ -58,19 +66,19 @@ async def start(
         return None
 
 
-async def finish(scope: Scope, child: wire.Child, handle: Handle | None) -> wire.ChildReport:
-    """Wait for a child's workflow to close, and record that."""
-    with scope.display.waiting_for(temporal_ui.summary(f"{child.agent}, run {child.run_id}")):
-        how = await _closing(scope, handle)
+async def finish(supervisor: Scope, child: wire.Child, handle: Handle | None) -> wire.ChildReport:
+    """Wait for a child's workflow to close, record how it closed, and return the child's status and result."""
+    with supervisor.display.waiting_for(temporal_ui.summary(f"{child.agent}, run {child.run_id}")):
+        how = await _wait_until_closed(supervisor, handle)
     if how == "timed_out":
-        scope.child_was_cut_off()
+        supervisor.note_child_cutoff()
     closed = wire.ChildClosed(run_id=child.run_id, how=how)
-    return await scope.record_batched(wire.REPORT_CHILDREN, closed, f"{child.agent} ended")
+    return await supervisor.record_batched(wire.REPORT_CHILDREN, closed, f"{child.agent} ended")
 
 
-async def _closing(scope: Scope, handle: Handle | None) -> wire.HowClosed:
+async def _wait_until_closed(supervisor: Scope, handle: Handle | None) -> wire.HowClosed:
     if handle is None:
-        return "caller_stopped" if scope.stop_reason else "id_taken"
+        return "caller_stopped" if supervisor.stop_reason else "id_taken"
     try:
         await handle
     except ChildWorkflowError as error:

@@ -1,4 +1,4 @@
-"""The body of a tool that is an activity or a workflow on the user's own workers. Each claim starts it once."""
+"""Runs a tool whose body is an activity or a workflow on the user's own workers. Each claim starts the body once."""
 
 import asyncio
 import base64
@@ -11,32 +11,36 @@ from retinue_activities import temporal_ui, wire
 from retinue_workflows.scope import Scope, Stopped
 
 _ONCE = RetryPolicy(maximum_attempts=1)
-# How the SDK reports an activity that its worker's shutdown, or an operator, has cut off.
-_CUT_OFF = ("CancelledError", "WorkerShutdown", "ActivityPause", "ActivityReset")
+# The SDK reports these failure types when a worker's shutdown or an operator interrupts an activity.
+_INTERRUPTED_TYPES = ("CancelledError", "WorkerShutdown", "ActivityPause", "ActivityReset")
 
 
 async def call_remote(
-    scope: Scope, call: wire.ToolCall, remote: wire.RemoteCall, summary: str
+    supervisor: Scope, call: wire.ToolCall, remote: wire.RemoteCall, summary: str
 ) -> wire.CallResult | None:
-    """Returns `None` if the call is to be tried again. What ends while the run stops is still recorded."""
+    """Run a tool's remote body, record how it ended, and return the result, or `None` if the call must be retried.
+
+    A body that finishes while the run is stopping is still recorded.
+    """
     try:
-        with scope.display.waiting_for(temporal_ui.summary(summary)):
-            result = await scope.interruptible(lambda: _start(call, remote, summary))
-        ending = _returned(result)
+        with supervisor.display.waiting_for(temporal_ui.summary(summary)):
+            result = await supervisor.run_interruptibly(lambda: _start(call, remote, summary))
+        ending = _decode_result(result)
     except exceptions.WorkflowAlreadyStartedError:
         ending = {"how": "lost", "text": f"The workflow {remote.id} of an earlier attempt is still running."}
     except (exceptions.ActivityError, exceptions.ChildWorkflowError) as error:
-        if scope.stop_reason and isinstance(error.cause, exceptions.CancelledError):
+        if supervisor.stop_reason and isinstance(error.cause, exceptions.CancelledError):
             raise Stopped from None
-        ending = {"how": _how(error.cause), "text": getattr(error.cause, "message", None) or str(error)}
+        ending = {"how": _classify_failure(error.cause), "text": getattr(error.cause, "message", None) or str(error)}
     except asyncio.CancelledError:
-        scope.check()
+        supervisor.check()
         raise
     end = wire.RemoteEnd.model_validate({"call": call, "remote": remote, **ending})
-    return (await scope.record(wire.RECORD_REMOTE, end, f"{call.name} ended")).result
+    return (await supervisor.record(wire.RECORD_REMOTE, end, f"{call.name} ended")).result
 
 
 async def _start(call: wire.ToolCall, remote: wire.RemoteCall, summary: str) -> "asyncio.Task[Any]":
+    """Start the user's activity or child workflow, with no retries by Temporal, and return its handle."""
     shared: dict[str, Any] = {
         "args": list(map(wire.in_the_clear, remote.args)),
         "task_queue": remote.task_queue,
@@ -64,8 +68,12 @@ async def _start(call: wire.ToolCall, remote: wire.RemoteCall, summary: str) -> 
     )
 
 
-def _returned(result: RawValue | None) -> dict[str, str]:
-    """Nothing that the other worker sends may fail this workflow's task. What is no JSON is found unreadable."""
+def _decode_result(result: RawValue | None) -> dict[str, str]:
+    """Convert a remote body's raw result into the `how` and `text` fields of a `wire.RemoteEnd`.
+
+    This function never raises, because nothing that another worker sends may fail the workflow task. A payload in an
+    unknown encoding gives an empty text, which is later reported as an unreadable result.
+    """
     encoding = result.payload.metadata.get("encoding", b"") if result else b"binary/null"
     if result is None or encoding == b"binary/null":
         return {"how": "returned", "text": "null"}
@@ -75,12 +83,13 @@ def _returned(result: RawValue | None) -> dict[str, str]:
     return {"how": "returned", "text": text}
 
 
-def _how(cause: BaseException | None) -> str:
+def _classify_failure(cause: BaseException | None) -> str:
+    """Return the `how` of a `wire.RemoteEnd` for the error with which a remote body failed."""
     if isinstance(cause, exceptions.TimeoutError):
         return {exceptions.TimeoutType.SCHEDULE_TO_START: "not_started", exceptions.TimeoutType.HEARTBEAT: "lost"}.get(
             cause.type or exceptions.TimeoutType.START_TO_CLOSE, "timed_out"
         )
-    if isinstance(cause, exceptions.ApplicationError) and cause.type in _CUT_OFF:
+    if isinstance(cause, exceptions.ApplicationError) and cause.type in _INTERRUPTED_TYPES:
         return "lost"
     if isinstance(cause, exceptions.ApplicationError) and cause.non_retryable:
         return "refused"

@@ -1,7 +1,7 @@
-"""Everything that one run has in flight, and the one way to stop it.
+"""Tracks the activities and tasks that one run has in flight, and stops them.
 
-Workflow code here is never stopped by cancelling its tasks, because a cancel that arrives together with a
-result can be swallowed. It is stopped by a flag: once `stop` is called, the next activity raises `Stopped`.
+Workflow code is never stopped by cancelling its asyncio tasks, because a cancellation that arrives together with a
+result can be swallowed. A flag stops the code instead: once `stop` has been called, the next activity raises `Stopped`.
 """
 
 import asyncio
@@ -21,36 +21,38 @@ from retinue_workflows.display import Display
 
 T = TypeVar("T")
 
-# Activities count their own attempts, in the record. Temporal retries whatever they do not call final.
+# Activities count their own attempts in the database, so Temporal retries every failure that they do not mark final.
 _RETRY = RetryPolicy(
     initial_interval=timedelta(milliseconds=500),
     maximum_interval=timedelta(seconds=30),
     non_retryable_error_types=[wire.UNCONFIRMED],
 )
-_RECORD_TIMEOUT = timedelta(minutes=1)
+_BOOKKEEPING_TIMEOUT = timedelta(minutes=1)
 
-_BACKSTOP_MARGIN = timedelta(minutes=1)
+_TIMEOUT_MARGIN = timedelta(minutes=1)
 _LARGEST_BATCH = 100
 _STARTS_AT_ONCE = 32
 
 
 class Stopped(Exception):
-    """The run is stopping. `Scope.stop_reason` says why."""
+    """Raised in workflow code when the run is stopping. The supervisor's `stop_reason` says why."""
 
 
 class _WrongWorker(Exception):
-    """A local activity needs something that this worker lacks, so it has to go through the task queue."""
+    """A local activity needs a tool or a provider that this worker lacks, so it must go through the task queue."""
 
 
 @dataclass(frozen=True)
 class _Batch:
+    """Requests that will share one activity, and the task that runs the activity."""
+
     sending: asyncio.Task[Any]
     arguments: list[Any] = field(default_factory=list)
     summaries: dict[str, None] = field(default_factory=dict)
 
 
 class Scope:
-    """A run's activities, tasks and stop flag. Only its own methods change them."""
+    """Runs the activities and tasks of one run, and holds the flag that stops them."""
 
     def __init__(self) -> None:
         self.display = Display()
@@ -60,89 +62,104 @@ class Scope:
         self._closed_approvals: set[str] = set()
         self._open_calls: list[str] = []
         self._refreshes = 0
-        self._begins_work = True
+        self._accepts_work = True
         self._child_starts = asyncio.Semaphore(_STARTS_AT_ONCE)
         self._activities: list[asyncio.Task[Any]] = []
         self._tasks: list[asyncio.Task[None]] = []
-        self._recording = asyncio.Lock()
-        self._records = 0
-        self._gathering: dict[str, _Batch] = {}
+        self._bookkeeping_lock = asyncio.Lock()
+        self._pending_activities = 0
+        self._open_batches: dict[str, _Batch] = {}
         self._crash: Exception | None = None
 
     @property
     def stop_reason(self) -> wire.Outcome | None:
+        """The outcome with which the run is stopping, or `None` if the run may continue."""
         return self._stop_reason
 
     @property
     def has_unconfirmed_work(self) -> bool:
-        """Whether some work was told to stop, and may still be running."""
+        """True if a tool or a child was asked to stop, never confirmed stopping, and so may still be running."""
         return self._has_unconfirmed_work
 
     @property
     def has_cutoff(self) -> bool:
+        """True if Temporal will end this run's workflow at a fixed time, as it does for a callee."""
         return self._cutoff is not None
 
     @property
     def refreshes(self) -> int:
-        """How often the record has been read for changes."""
+        """The number of times that `refresh` has re-read the database."""
         return self._refreshes
 
     @property
     def has_no_tasks(self) -> bool:
-        """Whether all spawned work has ended."""
+        """True if every task that was started with `spawn` has ended."""
         return not self._tasks
 
     @property
     def has_no_activities(self) -> bool:
-        """Whether no activity is running or about to."""
-        return not (self._activities or self._records or self._gathering)
+        """True if no activity is running or waiting to start."""
+        return not (self._activities or self._pending_activities or self._open_batches)
 
-    def has_closed(self, approval_id: str) -> bool:
-        """Whether a refresh has found that this approval is no longer pending."""
+    def is_approval_closed(self, approval_id: str) -> bool:
+        """Return whether `refresh` has found that the approval is no longer pending."""
         return approval_id in self._closed_approvals
 
     @contextmanager
     def open_call(self, key: str) -> Iterator[None]:
-        """Have each refresh look for the end of this call's approval, which can come before the wait for it begins."""
+        """Make `refresh` check the approval of the call with this key, for as long as the block runs.
+
+        The block covers the whole call, because an approval can be decided before the workflow starts to wait for it.
+        """
         self._open_calls.append(key)
         try:
             yield
         finally:
             self._open_calls.remove(key)
 
-    def open(self, plan: wire.Plan) -> None:
+    def apply_plan(self, plan: wire.Plan) -> None:
+        """Store the run's cutoff time, and show the run's agent in Temporal's Web UI."""
         self._cutoff = plan.cutoff
-        self.display.introduce(plan)
+        self.display.apply_plan(plan)
 
     async def refresh(self, passed_deadline: datetime | None) -> datetime | None:
-        """Read the record for approvals that have closed. Returns the run's deadline, which may have moved."""
+        """Re-read the database for approvals that have closed, and return the run's deadline, which may have moved.
+
+        `passed_deadline` is the deadline whose timer has just fired. The run stops if that is still its deadline.
+        """
         request = wire.RefreshRequest(passed=passed_deadline, open_calls=self._open_calls)
-        found = await self.record(wire.REFRESH, request, "read the news")
+        found = await self.record(wire.REFRESH, request, "check for changes")
         self._closed_approvals.update(found.closed_approvals)
         self._refreshes += 1
         return found.deadline
 
-    async def drain(self, condition: Callable[[], bool], by: datetime | None) -> bool:
-        """Hold back new work, and wait for activities to end and the condition. Returns False at the time `by`."""
-        self._begins_work = False
+    async def drain(self, condition: Callable[[], bool], give_up_at: datetime | None) -> bool:
+        """Hold back new work, and wait until no activity is running and `condition` holds, or the run stops.
+
+        Return False, and allow new work again, if the time `give_up_at` comes first.
+        """
+        self._accepts_work = False
         drained = await self.until(
-            lambda: (self.has_no_activities and condition()) or self._stop_reason, by, "tools to end"
+            lambda: (self.has_no_activities and condition()) or self._stop_reason, give_up_at, "tools to end"
         )
-        self._begins_work = not drained
+        self._accepts_work = not drained
         return drained
 
     @asynccontextmanager
     async def starting_child(self) -> AsyncIterator[None]:
-        """Limit concurrent starts. Each takes the server's lock on this workflow, and waits seconds if it misses it."""
+        """Limit how many child workflows are being started at once.
+
+        Each start takes the Temporal server's lock on this workflow, and backs off for seconds if the lock is busy.
+        """
         async with self._child_starts:
             yield
 
-    def child_was_cut_off(self) -> None:
-        """Note a hard cutoff. If this run is stopping, the child's work is work that never confirmed stopping."""
+    def note_child_cutoff(self) -> None:
+        """Note that Temporal timed a child out. If this run is stopping, the child counts as unconfirmed work."""
         self._has_unconfirmed_work |= self._stop_reason is not None
 
     def stop(self, reason: wire.Outcome) -> None:
-        """Cancel the run's activities, and begin no more. The first reason stands."""
+        """Cancel the run's activities, and start no more. If the run is already stopping, keep the first reason."""
         if self._stop_reason is None:
             self._stop_reason = reason
             if self._activities and workflow.patched("cancel-after-arrived-results"):
@@ -151,8 +168,8 @@ class Scope:
                 self._cancel_activities()
 
     async def _cancel_after_arrived_results(self) -> None:
-        # Cancelling an activity whose failure has arrived, but is not read yet, would lose that failure.
-        # Conditions are checked only once every task that is ready has run.
+        # Cancelling an activity whose failure has arrived, but has not been read yet, would lose that failure.
+        # Temporal checks conditions only after every ready task has run, so this wait lets the failures be read.
         await workflow.wait_condition(lambda: True)
         self._cancel_activities()
 
@@ -167,12 +184,13 @@ class Scope:
         if self._stop_reason:
             raise Stopped
 
-    async def may_begin(self) -> None:
-        await self.until(lambda: self._begins_work or self._stop_reason)
+    async def wait_until_work_may_start(self) -> None:
+        """Wait for as long as `drain` holds back new work. Raise `Stopped` if the run is stopping."""
+        await self.until(lambda: self._accepts_work or self._stop_reason)
         self.check()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run work that a stopping run waits for."""
+        """Run a coroutine as a background task. A run that is stopping waits for these tasks to end."""
 
         async def run() -> None:
             try:
@@ -180,20 +198,25 @@ class Scope:
             except Stopped:
                 pass
             except Exception as error:
-                self._crash = error  # For `until` to raise, and so fail the workflow task.
+                self._crash = error  # `until` raises the error, which fails the workflow task.
             self._tasks.remove(task)
 
         task = asyncio.create_task(run())
         self._tasks.append(task)
 
-    async def until(self, condition: Callable[[], object], by: datetime | None = None, timer: str = "") -> bool:
-        """Wait for a condition. Returns False if the time `by` came first."""
-        while not condition() and (by is None or by > workflow.now()):
+    async def until(
+        self, condition: Callable[[], object], give_up_at: datetime | None = None, timer_summary: str = ""
+    ) -> bool:
+        """Wait until `condition` holds, and return True. Return False if the time `give_up_at` comes first.
+
+        If the workflow is cancelled meanwhile, the run is flagged to stop and the wait continues.
+        """
+        while not condition() and (give_up_at is None or give_up_at > workflow.now()):
             try:
                 await workflow.wait_condition(
                     lambda: bool(condition() or self._crash),
-                    timeout=None if by is None else by - workflow.now(),
-                    timeout_summary=temporal_ui.line(timer) or None,
+                    timeout=None if give_up_at is None else give_up_at - workflow.now(),
+                    timeout_summary=temporal_ui.line(timer_summary) or None,
                 )
             except TimeoutError:
                 return False
@@ -208,14 +231,17 @@ class Scope:
     async def record(
         self, spec: wire.ActivitySpec[Argument, Result], argument: Argument, summary: str | None = None
     ) -> Result:
-        """Run a quick local activity for bookkeeping. These are never interrupted, and run in the order asked."""
-        self._records += 1
+        """Run a quick bookkeeping activity as a local activity, and return its result.
+
+        Bookkeeping activities run one at a time, in the order requested, and `stop` does not interrupt them.
+        """
+        self._pending_activities += 1
         try:
-            async with self._recording:
+            async with self._bookkeeping_lock:
                 if spec is wire.ADMIT_CHILDREN:
-                    self.check()  # Of these activities, only this one begins work.
+                    self.check()  # This is the only bookkeeping activity that starts new work.
                 options: dict[str, Any] = {
-                    "start_to_close_timeout": _RECORD_TIMEOUT,
+                    "start_to_close_timeout": _BOOKKEEPING_TIMEOUT,
                     "retry_policy": _RETRY,
                     "summary": summary and temporal_ui.line(summary),
                 }
@@ -224,29 +250,29 @@ class Scope:
                     return spec.result.model_validate(await self._result(handle))
                 return await self._run_activity(spec, argument, options, local=False)
         finally:
-            self._records -= 1
+            self._pending_activities -= 1
 
     async def record_batched(
         self, spec: wire.ActivitySpec[wire.Batch[Argument], wire.Batch[Result]], argument: Argument, summary: str
     ) -> Result:
-        """Like `record`, but requests that are made at one moment share an activity."""
-        batch = self._gathering.get(spec.name)
+        """Run a bookkeeping activity, and return its result. Requests made at the same moment share one activity."""
+        batch = self._open_batches.get(spec.name)
         if batch is None or len(batch.arguments) == _LARGEST_BATCH:
 
             async def send() -> wire.Batch[Result]:
                 assert batch
-                if self._gathering.get(spec.name) is batch:
-                    del self._gathering[spec.name]
+                if self._open_batches.get(spec.name) is batch:
+                    del self._open_batches[spec.name]
                 return await self.record(spec, spec.argument(items=batch.arguments), ", ".join(batch.summaries))
 
-            batch = self._gathering[spec.name] = _Batch(asyncio.create_task(send()))
-        place = len(batch.arguments)
+            batch = self._open_batches[spec.name] = _Batch(asyncio.create_task(send()))
+        index = len(batch.arguments)
         batch.arguments.append(argument)
         batch.summaries[summary] = None
         results: wire.Batch[Result] = await batch.sending
-        return results.items[place]
+        return results.items[index]
 
-    async def perform(
+    async def run_work(
         self,
         spec: wire.ActivitySpec[Argument, Result],
         argument: Argument,
@@ -254,25 +280,29 @@ class Scope:
         timeout: timedelta,
         local: bool = False,
     ) -> Result:
-        """Run a model or tool activity. `stop` interrupts it, and this returns only once it has confirmed that."""
-        await self.may_begin()
+        """Run an activity that calls a model or a tool, and return its result.
+
+        `stop` interrupts the activity, and this method raises `Stopped` only after the activity has confirmed stopping.
+        The activity enforces `timeout` itself, so Temporal gets a longer timeout as a safety net.
+        """
+        await self.wait_until_work_may_start()
         until_cutoff = max(self._cutoff - workflow.now(), timedelta()) if self._cutoff else timedelta()
         options: dict[str, Any] = {
-            "start_to_close_timeout": max(2 * timeout, until_cutoff) + _BACKSTOP_MARGIN,
+            "start_to_close_timeout": max(2 * timeout, until_cutoff) + _TIMEOUT_MARGIN,
             "retry_policy": _RETRY,
             "summary": temporal_ui.line(summary),
         }
         with self.display.waiting_for(temporal_ui.summary(summary)):
             return await self._run_activity(spec, argument, options, local)
 
-    async def interruptible(self, start: Callable[[], Awaitable["asyncio.Task[T]"]]) -> T:
-        """Run the user's own activity or child workflow, which `stop` cancels."""
+    async def run_interruptibly(self, start: Callable[[], Awaitable["asyncio.Task[T]"]]) -> T:
+        """Start one of the user's own activities or child workflows, and return its result. `stop` cancels it."""
         self.check()
-        self._records += 1  # A child takes a moment to start, in which the run must not continue as new.
+        self._pending_activities += 1  # The run must not continue as new while a child is starting.
         try:
             self._activities.append(handle := await start())
         finally:
-            self._records -= 1
+            self._pending_activities -= 1
         try:
             if self._stop_reason:
                 handle.cancel()
@@ -300,18 +330,23 @@ class Scope:
         return await self._run_activity(spec, argument, options, local=False)
 
     async def _result(self, handle: workflow.ActivityHandle[Any], may_be_stuck: bool = False) -> Any:
+        """Return an activity's result. If the activity failed or was cancelled, stop the run and raise `Stopped`."""
         try:
             return await handle
         except asyncio.CancelledError:
             if self._stop_reason is None:
                 raise
         except ActivityError as error:
-            self._stop_for(error.cause or error, may_be_stuck)
-        except (ApplicationError, CancelledError) as error:  # A local activity's failure is not wrapped.
-            self._stop_for(error, may_be_stuck)
+            self._handle_failure(error.cause or error, may_be_stuck)
+        except (ApplicationError, CancelledError) as error:  # The SDK does not wrap a local activity's failure.
+            self._handle_failure(error, may_be_stuck)
         raise Stopped
 
-    def _stop_for(self, cause: BaseException, may_be_stuck: bool) -> None:
+    def _handle_failure(self, cause: BaseException, may_be_stuck: bool) -> None:
+        """Stop the run with the outcome that an activity's failure implies, or raise `_WrongWorker`.
+
+        `may_be_stuck` says that the activity ran a tool, whose code may still be running after the failure.
+        """
         if isinstance(cause, ApplicationError) and list(cause.details[:1]) == [wire.HALT]:
             self.stop(wire.Outcome.model_validate(cause.details[1]))
         elif isinstance(cause, ApplicationError) and cause.type == wire.WRONG_WORKER:

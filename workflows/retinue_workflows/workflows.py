@@ -1,4 +1,4 @@
-"""The workflow types. Two run every agent and flow, so that editing one needs no deployment."""
+"""The workflow types. One runs every agent and one every flow, so that editing a definition needs no deployment."""
 
 from datetime import timedelta
 from typing import Any
@@ -42,7 +42,10 @@ class FlowWorkflow(_RunWorkflow):
 
 @workflow.defn(name=wire.EVAL_WORKFLOW)
 class EvalWorkflow:
-    """Keeps one worker at an eval. Its state is in the record, so a new attempt goes on where the last one stopped."""
+    """Keeps one worker working on an eval.
+
+    The eval's state is in the database, so a new attempt continues where the last attempt stopped.
+    """
 
     @workflow.run
     async def run(self) -> None:

@@ -1,7 +1,7 @@
-"""Spans and metrics, made from what the record commits rather than from workflow code, which replays.
+"""Reports OpenTelemetry spans and metrics from committed transactions, because workflow code would repeat them.
 
-A run can last for days and move between workers, so no span is held open. Each is sent whole when its work has
-ended, under an id that every worker derives alike.
+A run can last for days and move between workers, so no span is held open. Each span is sent whole when its work has
+ended, under an id that every worker derives in the same way.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from retinue_registry.store.sql import observations
 from retinue_registry.store.sql.tables import RunRow
 
 _TIMEOUT_LAYERS = {DEADLINE_PASSED.code: "child_deadline", CUT_OFF.code: "wait_timeout"}
-# Where OpenTelemetry's conventions have a name for a provider other than Pydantic AI's.
+# OpenTelemetry's conventions and Pydantic AI have different names for these providers.
 _PROVIDER_NAMES = {
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
@@ -38,24 +38,29 @@ _PROVIDER_NAMES = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
-_SECONDS = [0.1, 0.3, 1, 3, 10, 30, 60, 300, 1800, 3600, 6 * 3600, 86_400, 7 * 86_400]
+_DURATION_BUCKETS = [0.1, 0.3, 1, 3, 10, 30, 60, 300, 1800, 3600, 6 * 3600, 86_400, 7 * 86_400]
 
 _next_ids: ContextVar[tuple[str, str]] = ContextVar("next_ids")
 
 
 class _DerivedIds(IdGenerator):
+    """Derives the next trace id and span id from the names in `_next_ids`, so that all workers get the same ids."""
+
     def generate_trace_id(self) -> int:
-        return _id(_next_ids.get()[0], 16)
+        return _derive_id(_next_ids.get()[0], 16)
 
     def generate_span_id(self) -> int:
-        return _id(_next_ids.get()[1], 8)
+        return _derive_id(_next_ids.get()[1], 8)
 
 
-def _id(name: str, size: int) -> int:
+def _derive_id(name: str, size: int) -> int:
+    """Hash a name to an integer of `size` bytes."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:size])
 
 
 class Reporter:
+    """Turns what transactions have committed into OpenTelemetry spans and metrics."""
+
     def __init__(self, tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> None:
         self._tracer = (tracer_provider or _default_tracer_provider()).get_tracer("retinue")
         if isinstance(self._tracer, Tracer):
@@ -66,12 +71,13 @@ class Reporter:
         self._timeouts = meter.create_counter("retinue.timeouts", "{timeout}")
         self._tokens = meter.create_histogram("gen_ai.client.token.usage", "{token}")
         self._durations, self._waits = (
-            meter.create_histogram(name, "s", explicit_bucket_boundaries_advisory=_SECONDS)
+            meter.create_histogram(name, "s", explicit_bucket_boundaries_advisory=_DURATION_BUCKETS)
             for name in ("retinue.run.duration", "retinue.approval.wait")
         )
 
     def report(self, observation: observations.Observation) -> None:
-        if observation.run.is_trial:  # Its failures would set off production's alerts.
+        """Send the span and metrics for one observation. A failure is logged, and never raised."""
+        if observation.run.is_trial:  # A trial's failures must not set off production alerts.
             return
         try:
             match observation:
@@ -88,7 +94,8 @@ class Reporter:
 
     @contextmanager
     def inside(self, root_id: str, name: str) -> Iterator[None]:
-        token = context.attach(self._context(root_id, name))
+        """Make the span whose id derives from `name` the current span, for as long as the block runs."""
+        token = context.attach(self._span_context(root_id, name))
         try:
             yield
         finally:
@@ -99,38 +106,38 @@ class Reporter:
             run.outcome.code if run.outcome else None,
             "invoke_agent" if run.kind == "agent" else "invoke_workflow",
         )
-        labels: dict[str, Any] = {
+        dimensions: dict[str, Any] = {
             "gen_ai.agent.name": run.name,
             "retinue.status": run.status,
             "retinue.root": run.parent_id is None,
         }
-        self._runs.add(1, labels)
-        self._durations.record((now() - run.created_at).total_seconds(), labels)
+        self._runs.add(1, dimensions)
+        self._durations.record((now() - run.created_at).total_seconds(), dimensions)
         if code and (layer := _TIMEOUT_LAYERS.get(code)):
             self._timeouts.add(1, {"gen_ai.agent.name": run.name, "retinue.layer": layer})
-        attributes = {**labels, "gen_ai.operation.name": operation, "gen_ai.conversation.id": run.conversation}
-        self._span(f"{operation} {run.name}", run, run.id, run.parent_id, run.created_at, attributes, code)
+        attributes = {**dimensions, "gen_ai.operation.name": operation, "gen_ai.conversation.id": run.conversation}
+        self._send_span(f"{operation} {run.name}", run, run.id, run.parent_id, run.created_at, attributes, code)
 
     def _model_called(self, observation: observations.ModelCalled) -> None:
         run, usage = observation.run, observation.usage
-        labels = {
+        dimensions = {
             "gen_ai.operation.name": "chat",
             "gen_ai.agent.name": run.name,
             "gen_ai.provider.name": _PROVIDER_NAMES.get(provider := family_of(observation.model.provider), provider),
             "gen_ai.request.model": observation.model.model,
         }
         attributes: dict[str, Any] = {
-            **labels,
+            **dimensions,
             "gen_ai.response.finish_reasons": observation.finish_reason and [observation.finish_reason],
         }
         if usage:
             for kind, count in [("input", usage.input_tokens), ("output", usage.output_tokens)]:
-                self._tokens.record(count, {**labels, "gen_ai.token.type": kind})
+                self._tokens.record(count, {**dimensions, "gen_ai.token.type": kind})
                 attributes[f"gen_ai.usage.{kind}_tokens"] = count
-            self._cost.add(usage.cost or 0, labels)
+            self._cost.add(usage.cost or 0, dimensions)
         name = f"{run.id}#{observation.started_at.isoformat()}"
         error = None if usage else "model_error"
-        self._span(
+        self._send_span(
             f"chat {observation.model.model}",
             run,
             name,
@@ -147,7 +154,7 @@ class Reporter:
         if code == "timed_out":
             self._timeouts.add(1, {"gen_ai.agent.name": run.name, "retinue.layer": "tool"})
         attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": observation.tool}
-        self._span(
+        self._send_span(
             f"execute_tool {observation.tool}", run, call.key, run.id, call.started_at or now(), attributes, code
         )
 
@@ -155,15 +162,15 @@ class Reporter:
         run, approval = observation.run, observation.approval
         if approval.rule_id or approval.decided_at is None:
             return
-        labels = {
+        dimensions = {
             "gen_ai.agent.name": run.name,
             "gen_ai.tool.name": approval.tool or "",
             "retinue.status": approval.status,
         }
-        self._waits.record((approval.decided_at - approval.created_at).total_seconds(), labels)
-        self._span("approval", run, approval.id, run.id, approval.created_at, labels, end=approval.decided_at)
+        self._waits.record((approval.decided_at - approval.created_at).total_seconds(), dimensions)
+        self._send_span("approval", run, approval.id, run.id, approval.created_at, dimensions, end=approval.decided_at)
 
-    def _span(
+    def _send_span(
         self,
         title: str,
         run: RunRow,
@@ -175,12 +182,13 @@ class Reporter:
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
         end: datetime | None = None,
     ) -> None:
+        """Send a finished span called `title`. Its id derives from `name`, and its parent's id from `parent`."""
         attributes = {**attributes, "retinue.run.id": run.id, "retinue.version": run.version, "error.type": error}
         attributes["retinue.tenant"] = run.tenant or None
         _next_ids.set((run.root_id, name))
         span = self._tracer.start_span(
             title,
-            self._context(run.root_id, parent) if parent else context.Context(),
+            self._span_context(run.root_id, parent) if parent else context.Context(),
             kind,
             {key: value for key, value in attributes.items() if value is not None},
             start_time=_nanoseconds(start),
@@ -189,15 +197,18 @@ class Reporter:
             span.set_status(trace.StatusCode.ERROR, error)
         span.end(_nanoseconds(end or now()))
 
-    def _context(self, root_id: str, name: str) -> context.Context:
-        trace_id = _id(root_id, 16)
-        # The root's span comes last, so each worker asks the sampler what it will say of that.
+    def _span_context(self, root_id: str, name: str) -> context.Context:
+        """Return a context whose current span has the id derived from `name`, in the trace of the tree `root_id`."""
+        trace_id = _derive_id(root_id, 16)
+        # The root's span is sent last, so each worker asks the sampler in advance whether the trace will be kept.
         sampled = (
             isinstance(self._tracer, Tracer)
             and self._tracer.sampler.should_sample(context.Context(), trace_id, "").decision
             is Decision.RECORD_AND_SAMPLE
         )
-        span = trace.SpanContext(trace_id, _id(name, 8), is_remote=True, trace_flags=trace.TraceFlags(int(sampled)))
+        span = trace.SpanContext(
+            trace_id, _derive_id(name, 8), is_remote=True, trace_flags=trace.TraceFlags(int(sampled))
+        )
         return trace.set_span_in_context(trace.NonRecordingSpan(span), context.Context())
 
 
@@ -206,6 +217,7 @@ def _nanoseconds(time: datetime) -> int:
 
 
 def _default_tracer_provider() -> TracerProvider:
+    """Return the global tracer provider if the application has set one up, or else a new one that exports OTLP."""
     if not isinstance(provider := trace.get_tracer_provider(), TracerProvider):
         provider = TracerProvider()
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -213,6 +225,7 @@ def _default_tracer_provider() -> TracerProvider:
 
 
 def _default_meter_provider() -> MeterProvider:
+    """Return the global meter provider if the application has set one up, or else a new one that exports OTLP."""
     if not isinstance(provider := metrics.get_meter_provider(), MeterProvider):
         provider = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter())])
     return provider

@@ -1,4 +1,4 @@
-"""The caller's activities at the two ends of a call to another agent."""
+"""The activities that a caller runs before it starts another agent, and after that agent has ended."""
 
 import asyncio
 import json
@@ -32,6 +32,7 @@ class ChildActivities:
 
     @implements(wire.ADMIT_CHILDREN)
     async def admit_children(self, requests: wire.Batch[wire.ChildRequest]) -> wire.Batch[wire.Child | wire.CallResult]:
+        """Create a child run for each request. Where no child is to start, return the call's result in its position."""
         references = list({(request.agent, request.is_flow) for request in requests.items})
         label_versions = (await self._database.read(current_run.read)).tree.label_versions
         found = await asyncio.gather(*(self._resolve(*reference, label_versions) for reference in references))
@@ -47,6 +48,7 @@ class ChildActivities:
     async def _resolve(
         self, reference: CallableAgentReference, is_flow: bool, label_versions: dict[str, int] | None
     ) -> AgentVersion | RetinueError:
+        """Return the version that a reference resolves to, or the error that says why the callee cannot run."""
         try:
             return await self._installation.runnable(reference, label_versions, kind="flow" if is_flow else "agent")
         except DatabaseUnavailable:
@@ -57,10 +59,14 @@ class ChildActivities:
     def _admit(
         self, session: Session, request: wire.ChildRequest, callee: AgentVersion | RetinueError
     ) -> wire.Child | wire.CallResult:
+        """Check one call against the run's limits, and create the child's row or return the refusal.
+
+        A call that was admitted or refused before gets the same answer again.
+        """
         caller = current_run.lock(session)
         run, is_step = caller.run, caller.run.kind == "flow"
         if child := runs.find_child(session, run.id, request.key):
-            return _admitted(child) if child.parent_id == run.id else _before_the_resume(session, child)
+            return _as_wire_child(child) if child.parent_id == run.id else _earlier_result(session, child)
         if earlier := tool_calls.find(session, request.key):
             return recorded_result(earlier)
         if error := caller.step_error:
@@ -71,7 +77,7 @@ class ChildActivities:
             return _refuse(session, run, request, refusal)
         if isinstance(callee, RetinueError):
             self._installation.handover.try_others(callee)
-            message = callee.message if is_step else _for_a_model(callee, request.agent)
+            message = callee.message if is_step else _explain_to_model(callee, request.agent)
             return _refuse(session, run, request, RunError(code=callee.code, message=message))
 
         if request.is_flow and any(above.name == callee.name for above in caller.call_stack):
@@ -87,7 +93,8 @@ class ChildActivities:
         continued = runs.find(session, request.continues) if request.continues else None
         head = continued.head if continued else None
         if continued and head and caller.tree.forked_from and continued.root_id != run.root_id:
-            head = messages.copy(session, head, run.root_id, request.key)  # A fork outlives its original.
+            # The messages are copied, because a fork must still work after its original has been pruned.
+            head = messages.copy(session, head, run.root_id, request.key)
         new = runs.NewChild(
             call_key=request.key,
             step_key=request.step_key,
@@ -101,10 +108,11 @@ class ChildActivities:
             may_ask=may_ask,
             parks=request.parks,
         )
-        return _admitted(resuming.create_child(session, caller, new))
+        return _as_wire_child(resuming.create_child(session, caller, new))
 
     @implements(wire.REPORT_CHILDREN)
     async def report_children(self, closings: wire.Batch[wire.ChildClosed]) -> wire.Batch[wire.ChildReport]:
+        """Record that these child workflows have closed, and return each child's status and result."""
         reported = await self._database.write(lambda session: [_report(session, one) for one in closings.items])
         for closed, (child, _) in zip(closings.items, reported, strict=True):
             if closed.how in ("timed_out", "terminated"):  # The child had no chance to cancel its own callees.
@@ -112,14 +120,14 @@ class ChildActivities:
         return wire.REPORT_CHILDREN.result(items=[report for _, report in reported])
 
 
-def _for_a_model(error: RetinueError, agent: CallableAgentReference) -> str:
-    """Why a callee cannot run, without the usual message's suggestions of other agents' names."""
+def _explain_to_model(error: RetinueError, agent: CallableAgentReference) -> str:
+    """Return the text that tells a model why a callee cannot run. It never suggests other agents' names."""
     if error.code in MISSING_AGENT_CODES:
         return f"'{agent}' does not exist."
     return "Its worker lacks one of its tools." if error.code == "unknown_tool" else error.message
 
 
-def _admitted(child: RunRow) -> wire.Child:
+def _as_wire_child(child: RunRow) -> wire.Child:
     return wire.Child(
         run_id=child.id,
         agent=CallableAgentReference(name=child.name, version=child.version),
@@ -129,25 +137,27 @@ def _admitted(child: RunRow) -> wire.Child:
     )
 
 
-def _before_the_resume(session: Session, child: RunRow) -> wire.CallResult:
-    """The result of a call whose callee had completed before the caller was resumed."""
+def _earlier_result(session: Session, child: RunRow) -> wire.CallResult:
+    """Return the result of a call whose callee had already completed before the caller was resumed."""
     if child.task:
         return wire.CallResult(text=json.dumps({"task_id": child.task[0], "status": child.status}))
     return report_of(session, child).result
 
 
 def _refuse(session: Session, caller: RunRow, request: wire.ChildRequest, error: RunError) -> wire.CallResult:
+    """Record that a call to an agent was refused, and return the text that the caller's model reads."""
     name = request.agent.name
     text = texts.put(
         session, caller.root_id, f"The call to the agent '{name}' was refused. {reason_for_a_model(error)}"
     )
-    # Recorded like a tool's result, so that a second attempt gives the same answer and no second event.
+    # The refusal is stored like a tool's result, so that a retried activity gives the same answer and adds no event.
     session.add(ToolCallRow(key=request.key, root_id=caller.root_id, result=text, failure=error))
     events.add(session, caller, "child.refused", agent=name, error=error.model_dump())
     return wire.CallResult(text=text, failed=True)
 
 
 def _report(session: Session, closed: wire.ChildClosed) -> tuple[RunRow, wire.ChildReport]:
+    """Give a closed child an outcome if it has none, log its end for the caller, and return its row and report."""
     caller = current_run.lock(session)
     child = runs.settle(session, closed.run_id, OUTCOME_OF[closed.how])
     record_end(session, caller, child)

@@ -1,4 +1,4 @@
-"""What a caller's events and model are told of a callee's end."""
+"""Reports a callee's end to its caller: as events in the caller's log, and as text for the caller's model."""
 
 from sqlmodel import Session
 
@@ -11,7 +11,7 @@ from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import events, run_state
 
-# These messages quote a provider, a source or a quota, and are for the operator alone.
+# The real messages of these errors quote a provider, a source or a quota, so only the operator may read them.
 _REPLACEMENT_MESSAGES = {
     "model_error": "Its model request failed.",
     "provider_not_configured": "Its model is not set up.",
@@ -21,7 +21,7 @@ _REPLACEMENT_MESSAGES = {
 
 
 def record_end(session: Session, caller: run_state.RunState, child: RunRow) -> None:
-    """Add the events for a callee's end to its caller's log, once."""
+    """Add the events for a callee's end to its caller's log, unless they have been added before."""
     if child.outcome is None or child.reported or caller.has_ended:
         return
     child.reported = True
@@ -34,17 +34,18 @@ def record_end(session: Session, caller: run_state.RunState, child: RunRow) -> N
 
 
 def report_of(session: Session, child: RunRow) -> wire.ChildReport:
+    """Return a callee's status, and the text that its caller's model reads: the output, or why the callee failed."""
     outcome = child.outcome or CALLER_STOPPED
     if outcome.error is None:
         result = wire.CallResult(text=outcome.output or "")
     else:
         result = wire.CallResult(
-            text=texts.put(session, child.root_id, _describe(session, child, outcome)), failed=True
+            text=texts.put(session, child.root_id, _describe_failure(session, child, outcome)), failed=True
         )
     return wire.ChildReport(status=outcome.status, result=result)
 
 
-def _describe(session: Session, child: RunRow, outcome: Outcome) -> str:
+def _describe_failure(session: Session, child: RunRow, outcome: Outcome) -> str:
     assert outcome.error
     agent = f"The agent '{child.name}'"
     if outcome.status is RunStatus.TIMED_OUT and (unanswered := approvals.pending_at_cutoff(session, child)):
@@ -62,4 +63,5 @@ def _describe(session: Session, child: RunRow, outcome: Outcome) -> str:
 
 
 def reason_for_a_model(error: RunError) -> str:
+    """Return an error's message and code for a model to read, without details that only the operator may see."""
     return f"{_REPLACEMENT_MESSAGES.get(error.code, error.message)} ({error.code})"

@@ -1,4 +1,4 @@
-"""The activities that open a run, refresh what its workflow knows, stop it and close it."""
+"""The activities that open a run, refresh what its workflow knows, stop the run and close it."""
 
 import json
 from dataclasses import replace
@@ -27,8 +27,8 @@ from retinue_registry.store.runs import conversations, runs
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import carry_over, run_state, views
 
-_EXTERNAL_STARTER = "temporal"  # A workflow's input is no authentication, so it cannot say who started it.
-_SMALLEST_PART_BYTES = 100  # No step or run takes less as JSON.
+_EXTERNAL_STARTER = "temporal"  # A workflow's input is not authenticated, so it cannot say who started the run.
+_SMALLEST_PART_BYTES = 100  # Every step and run takes at least this many bytes as JSON.
 
 
 class LifecycleActivities:
@@ -39,6 +39,7 @@ class LifecycleActivities:
 
     @implements(wire.OPEN_RUN)
     async def open_run(self, opening: wire.OpenRequest) -> wire.Plan:
+        """Mark the run as started, check that this worker can run it, and return its definition and deadlines."""
         searchable = opening.is_searchable or await self._search.are_usable(activity.client())
         with self._installation.handover.trying_others():
             if (plan := await self._database.write(_open, opening, searchable)) is None:
@@ -57,7 +58,7 @@ class LifecycleActivities:
         return plan
 
     async def _record_external_start(self, opening: wire.OpenRequest) -> None:
-        """Record a run that something other than Retinue started."""
+        """Create the row of a run that a schedule, a user's workflow or another Temporal client started."""
         info = activity.info()
         request = parse_request(wire.WorkflowRequest, opening.request)
         if request.schedule:
@@ -70,15 +71,16 @@ class LifecycleActivities:
 
     @implements(wire.REFRESH)
     async def refresh(self, request: wire.RefreshRequest) -> wire.Refreshed:
+        """Return the run's current deadline and closed approvals. Stop the run if it was flagged or is out of time."""
         return await self._database.read(_refresh, request)
 
     @implements(wire.STOP_RUN)
     async def stop_run(self, reason: Outcome) -> Outcome:
-        """Cancel everything under the run, and return the first reason that it was given to stop."""
+        """Flag the run to stop, cancel everything under it, and return the first stop reason that the run was given."""
         run = await self._database.read(runs.find, current_run.run_id())
         if run is None or (run.outcome and (reason == SETTLED or current_run.is_other_execution(run))):
             return reason
-        if await self._was_handed_on(reason):
+        if await self._has_continued_as_new(reason):
             return reason
         run = await self._database.write(runs.request_stop, run.id, reason)
         await Executions(activity.client(), self._database).cancel_flagged(run)
@@ -86,8 +88,8 @@ class LifecycleActivities:
 
     @implements(wire.CLOSE_RUN)
     async def close_run(self, outcome: Outcome) -> wire.ClosedRun:
-        """Settle the run. What this returns is how the workflow ends, so that the two agree."""
-        if await self._was_handed_on(outcome):
+        """Record the run's outcome, and return the stored outcome, so that the workflow ends the way its row says."""
+        if await self._has_continued_as_new(outcome):
             return wire.ClosedRun(outcome=outcome, result={})
         outcome, state = await self._database.write(_close, outcome)
         await Executions(activity.client(), self._database).wake_requested(state.call_stack if state else [])
@@ -95,13 +97,17 @@ class LifecycleActivities:
             return wire.ClosedRun(outcome=outcome, result=await self._database.read(self._result_for_caller))
         return wire.ClosedRun(outcome=outcome, result=outcome.model_dump(mode="json", include={"output"}))
 
-    async def _was_handed_on(self, reason: Outcome) -> bool:
-        """Whether this execution has continued as new. In the record, its stalled task looks like a reset."""
+    async def _has_continued_as_new(self, reason: Outcome) -> bool:
+        """Return whether `reason` says that the run is over only because this execution has continued as new.
+
+        A stalled workflow task of the old execution can still run local activities. In the database that looks the same
+        as a workflow reset, so only Temporal can tell the two apart.
+        """
         executions, info = Executions(activity.client(), self._database), activity.info()
         return reason == SETTLED and await executions.has_continued(current_run.run_id(), info.workflow_run_id)
 
     def _result_for_caller(self, session: Session) -> dict[str, Any]:
-        """The result for a caller that has no database: as much of the run as fits in a payload."""
+        """Return as much of the run as fits in a Temporal payload, for a caller that cannot read the database."""
         run_id, links = current_run.run_id(), self._installation.links()
         may_fit = views.count_parts(session, run_id) < limits.PAYLOAD_BYTES / _SMALLEST_PART_BYTES
         result = (views.run_tree if may_fit else views.run_alone)(session, run_id, links).model_dump(mode="json")
@@ -113,6 +119,7 @@ class LifecycleActivities:
 
 
 def _close(session: Session, outcome: Outcome) -> tuple[Outcome, run_state.RunState | None]:
+    """Record the current run's outcome. Return the workflow's outcome, and the run's state if the run has a row."""
     if (state := run_state.lock_if_recorded(session, current_run.run_id())) is None:
         return outcome, None
     if current_run.is_other_execution(run := state.run):
@@ -122,14 +129,20 @@ def _close(session: Session, outcome: Outcome) -> tuple[Outcome, run_state.RunSt
 
 
 def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire.Plan | Outcome | None:
+    """Mark the current run as started, and return its plan.
+
+    Return an outcome instead if the run must end at once, or `None` if the run has no row yet.
+    """
     if (state := run_state.lock_if_recorded(session, current_run.run_id())) is None:
         return None
     run = state.run
     is_unstarted_root = run.parent_id is None and run.started_at is None
-    if is_unstarted_root and not run.schedule and _tenant_of(opening.request) != run.tenant:
-        return Outcome.failed("run_id_conflict", "Two tenants started a run with this id at once. Use another.")
+    if is_unstarted_root and not run.schedule and _requested_tenant(opening.request) != run.tenant:
+        return Outcome.failed(
+            "run_id_conflict", "Two tenants started a run with this id at the same time. Use another id."
+        )
     if run.queued and run.outcome is None and conversations.take_over(session, run):
-        state.tree.created_at = now()  # Its time in the queue is no part of max_duration.
+        state.tree.created_at = now()  # Time spent queued does not count toward `max_duration`.
     if run.execution_id in (None, opening.continues):
         run.execution_id = activity.info().workflow_run_id
     if current_run.is_other_execution(run):
@@ -150,14 +163,17 @@ def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire
     )
 
 
-def _tenant_of(request: Any) -> Any:
+def _requested_tenant(request: Any) -> Any:
+    """Return the tenant that a workflow's unvalidated input names, or an empty string."""
     return (request.get("tenant") if isinstance(request, dict) else None) or ""
 
 
-def _as_task(session: Session, child: RunRow, heir: RunRow) -> wire.Task:
+def _as_task(session: Session, child: RunRow, new_run: RunRow) -> wire.Task:
+    """Describe `child`, a callee of an earlier run, as a background task that the resume or fork `new_run` inherits."""
     assert child.task
     report = report_of(session, child)
-    text = texts.put(session, heir.root_id, texts.get(session, report.result.text))  # A fork outlives its original.
+    # The text is copied, because a fork must still work after its original has been pruned.
+    text = texts.put(session, new_run.root_id, texts.get(session, report.result.text))
     return wire.Task(
         id=child.task[0],
         agent=child.reference,
@@ -169,13 +185,16 @@ def _as_task(session: Session, child: RunRow, heir: RunRow) -> wire.Task:
     )
 
 
-def _as_restart(session: Session, task: carry_over.InheritedTask, heir: RunRow) -> wire.ChildRequest:
-    """A call keeps its key through a resume. A fork's is another call, which starts afresh."""
-    child, is_forked = task.run, task.run.parent_id not in carry_over.with_resumed(session, heir.id)
+def _as_restart(session: Session, task: carry_over.InheritedTask, new_run: RunRow) -> wire.ChildRequest:
+    """Return the request that starts an interrupted background task again in the resume or fork `new_run`.
+
+    A resume keeps the call's key, so the callee continues. A fork gets a new key, so the callee starts afresh.
+    """
+    child, is_forked = task.run, task.run.parent_id not in carry_over.with_resumed(session, new_run.id)
     return wire.ChildRequest(
-        key=f"{heir.id}#0.{child.number}" if is_forked else str(child.call_key),
+        key=f"{new_run.id}#0.{child.number}" if is_forked else str(child.call_key),
         agent=child.reference,
-        input=texts.put(session, heir.root_id, texts.get(session, child.input)),
+        input=texts.put(session, new_run.root_id, texts.get(session, child.input)),
         continues=task.continues,
         task=child.task,
     )

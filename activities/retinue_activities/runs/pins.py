@@ -1,4 +1,4 @@
-"""A flow's pins are checked before its first step, so that a deleted version does not leave it half done."""
+"""Checks a flow's pinned versions before its first step, so that a deleted version cannot leave the flow half done."""
 
 from sqlmodel import Session
 
@@ -11,14 +11,18 @@ from retinue_registry.store.tree.run_state import RunState
 
 
 async def check_pins(installation: Installation, flow: FlowDefinition) -> None:
-    """A new root's check covers its sub-flows. A resume's covers only its own steps that are sure to be ahead."""
+    """Raise `RetinueError` if a step of the current root flow is pinned to a version that does not exist.
+
+    For a new run, the check includes sub-flows. For a resume, it covers only the flow's own steps that are certain to
+    be still ahead.
+    """
     if not flow.references():
         return
-    state, passed = await installation.database.read(_passed_steps)
+    state, finished = await installation.database.read(_read_finished_steps)
     if state.run.parent_id:
         return
     catalog = installation.agents.catalog_under(state.tree.label_versions)
-    pending = [one.step for one in flow.walk() if passed.isdisjoint(step.name for step in [*one.enclosing, one.step])]
+    pending = [one.step for one in flow.walk() if finished.isdisjoint(step.name for step in [*one.enclosing, one.step])]
     seen = set()
     for step in pending:
         if step.callee is None or step.callee in seen or not (step.callee.is_pinned or step.flow):
@@ -30,16 +34,15 @@ async def check_pins(installation: Installation, flow: FlowDefinition) -> None:
             if error.code in MISSING_AGENT_CODES and step.callee.is_pinned:
                 message = f"The step '{step.name}' is pinned to {step.callee}, so no step has run. {error.message}"
                 raise RetinueError(error.code, message) from None
-            if error.code not in (
-                *MISSING_AGENT_CODES,
-                "source_error",
-            ):  # These are the step's own to meet, and to retry.
+            # A missing unpinned callee or a failing source is left to the step, which can retry.
+            if error.code not in (*MISSING_AGENT_CODES, "source_error"):
                 raise
         else:
             if callee.kind == "flow" and not state.run.resumes:
                 pending += [one.step for one in callee.walk()]
 
 
-def _passed_steps(session: Session) -> tuple[RunState, set[str]]:
+def _read_finished_steps(session: Session) -> tuple[RunState, set[str]]:
+    """Return the current run's state, and the names of its finished steps and of the switches that chose a case."""
     state = current_run.read(session)
     return state, StepRows(session, state.run.id).finished_or_decided()

@@ -1,4 +1,4 @@
-"""Opening a run that one of Temporal's schedules has started."""
+"""Opens a run that a Temporal schedule has started."""
 
 from datetime import datetime
 
@@ -16,10 +16,10 @@ _TIME_LENGTH = len("2026-03-31T14:00:00Z")
 
 
 async def start_scheduled(installation: Installation, name: str, started_at: datetime) -> None:
-    """Record the run; or else that there is none for this time, and why."""
+    """Create the row of the run that the schedule `name` has started. If it cannot run, record why and raise."""
     run_id, database = current_run.run_id(), installation.database
     try:
-        due_at = datetime.fromisoformat(run_id[-_TIME_LENGTH:])  # Temporal ends the id with it.
+        due_at = datetime.fromisoformat(run_id[-_TIME_LENGTH:])  # Temporal appends the scheduled time to the id.
     except ValueError:
         due_at = started_at
     try:
@@ -35,5 +35,8 @@ async def start_scheduled(installation: Installation, name: str, started_at: dat
 
 
 def require_workflow_type(agent: AgentVersion) -> None:
-    if (fitting := wire.WORKFLOW_OF[agent.definition.kind]) != activity.info().workflow_type:
-        raise RetinueError("wrong_kind", f"'{agent.name}' is {agent.kind_in_words}, so its workflow type is {fitting}.")
+    """Raise `RetinueError` if an agent was started with the flows' workflow type, or a flow with the agents' type."""
+    if (expected := wire.WORKFLOW_OF[agent.definition.kind]) != activity.info().workflow_type:
+        raise RetinueError(
+            "wrong_kind", f"'{agent.name}' is {agent.kind_in_words}, so start it with the workflow type {expected}."
+        )

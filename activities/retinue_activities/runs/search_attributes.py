@@ -1,4 +1,7 @@
-"""Registering Retinue's search attributes. A workflow that sets an unknown one is stuck, so none does until then."""
+"""Registers Retinue's search attributes with Temporal.
+
+A workflow that sets an unregistered attribute gets stuck, so no workflow sets them until the server knows them.
+"""
 
 import asyncio
 import time
@@ -17,12 +20,15 @@ _TYPES = {
     "Int": IndexedValueType.INDEXED_VALUE_TYPE_INT,
     "KeywordList": IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD_LIST,
 }
-_TRUSTED_SECONDS = 3
-_REFUSAL_SECONDS = 300
+_RECHECK_SECONDS = 3
+_REGISTER_RETRY_SECONDS = 300
 
 
 class SearchAttributes:
-    """Whether the server knows the attributes. It is asked again and again, since it can be replaced by another."""
+    """Tracks which of Retinue's search attributes the Temporal server knows.
+
+    The answer is kept for only a few seconds, because the server can be replaced by an empty one.
+    """
 
     def __init__(self) -> None:
         self._known: set[str] = set()
@@ -30,25 +36,29 @@ class SearchAttributes:
         self._checking = asyncio.Lock()
 
     async def are_usable(self, client: Client, *, with_label: bool = False) -> bool:
-        """Registers those that are missing, if the server allows that. One set up for 0.1.0 lacks only the label's."""
+        """Return whether the server knows the attributes, after trying to register any that are missing.
+
+        The label attribute is required only if `with_label` is true, because a server that was set up for Retinue 0.1.0
+        has all the others.
+        """
         async with self._checking:
             if self._check_at <= time.monotonic():
-                self._known = await _known(client)
+                self._known = await _find_known(client)
                 if self._known != SEARCH_ATTRIBUTES.keys() and self._register_at <= time.monotonic():
                     await self._register(client)
-                    self._known = await _known(client)
-                self._check_at = time.monotonic() + _TRUSTED_SECONDS
+                    self._known = await _find_known(client)
+                self._check_at = time.monotonic() + _RECHECK_SECONDS
         return self._known >= SEARCH_ATTRIBUTES.keys() - (set() if with_label else {LABEL.name})
 
     async def _register(self, client: Client) -> None:
-        lacking = {name: kind for name, kind in SEARCH_ATTRIBUTES.items() if name not in self._known}
+        missing = {name: kind for name, kind in SEARCH_ATTRIBUTES.items() if name not in self._known}
         try:
-            for name, kind in lacking.items():
+            for name, kind in missing.items():
                 request = AddSearchAttributesRequest(namespace=client.namespace, search_attributes={name: _TYPES[kind]})
                 await client.operator_service.add_search_attributes(request, timeout=RPC_TIMEOUT)
         except RPCError as error:
-            self._register_at = time.monotonic() + _REFUSAL_SECONDS
-            options = " ".join(f"--name {name} --type {kind}" for name, kind in lacking.items())
+            self._register_at = time.monotonic() + _REGISTER_RETRY_SECONDS
+            options = " ".join(f"--name {name} --type {kind}" for name, kind in missing.items())
             logger.warning(
                 "Runs cannot be searched in Temporal, which refused Retinue's search attributes: %s\nTo add them: %s",
                 error.message,
@@ -56,13 +66,15 @@ class SearchAttributes:
             )
 
 
-async def _known(client: Client) -> set[str]:
+async def _find_known(client: Client) -> set[str]:
+    """Return the names of Retinue's search attributes that the server knows."""
     if await _are_known(client, SEARCH_ATTRIBUTES):
         return set(SEARCH_ATTRIBUTES)
     return {name for name, kind in SEARCH_ATTRIBUTES.items() if await _are_known(client, {name: kind})}
 
 
 async def _are_known(client: Client, attributes: dict[str, str]) -> bool:
+    """Return whether the server accepts a query on all of these attributes, which map names to types."""
     query = " AND ".join(f"{name} = {'0' if kind == 'Int' else repr('x')}" for name, kind in attributes.items())
     try:
         await client.count_workflows(query, rpc_timeout=RPC_TIMEOUT)

@@ -1,4 +1,4 @@
-"""The run that the current activity works for."""
+"""Finds the run that the current activity works for."""
 
 from sqlmodel import Session
 from temporalio import activity
@@ -10,25 +10,31 @@ from retinue_registry.store.tree import run_state
 
 
 def run_id() -> str:
+    """Return the id of the current activity's run, which is also its workflow id."""
     workflow_id = activity.info().workflow_id
     assert workflow_id is not None
     return workflow_id
 
 
 def read(session: Session) -> run_state.RunState:
-    return _own(run_state.read(session, run_id()))
+    """Return the current run's state. Fail the activity if another workflow execution owns the run."""
+    return _require_ownership(run_state.read(session, run_id()))
 
 
 def lock(session: Session) -> run_state.RunState:
-    return _own(run_state.lock(session, run_id()))
+    """Lock the current run's tree and return the run's state. Fail the activity if another execution owns the run."""
+    return _require_ownership(run_state.lock(session, run_id()))
 
 
 def is_other_execution(run: RunRow) -> bool:
-    """Whether the activity's workflow execution does not own the run: it was reset, or it reuses an old run's id."""
+    """Return whether the run belongs to a workflow execution other than the current activity's.
+
+    That happens when a workflow is reset, reuses an old run's id, or has continued as new.
+    """
     return run.execution_id not in (None, activity.info().workflow_run_id)
 
 
-def _own(state: run_state.RunState) -> run_state.RunState:
+def _require_ownership(state: run_state.RunState) -> run_state.RunState:
     if is_other_execution(state.run):
         raise halt(SETTLED)
     return state

@@ -1,4 +1,4 @@
-"""How an activity tells its workflow to end the run, or to try again. Neither is logged as a crash."""
+"""The failures with which an activity tells its workflow to end the run or to retry. None is logged as a crash."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def halt(outcome: Outcome) -> ApplicationError:
-    """The activity failure that makes the workflow end its run with this outcome."""
+    """Return the activity failure that makes the workflow stop its run with this outcome."""
     assert outcome.error is not None
     return ApplicationError(
         outcome.error.message,
@@ -30,19 +30,22 @@ def halt(outcome: Outcome) -> ApplicationError:
 
 
 def retryable(code: str, message: str, after: timedelta | None = None) -> ApplicationError:
-    """The activity failure that makes Temporal run the activity again, by default after its own back-off."""
+    """Return an activity failure that Temporal retries, after the delay `after` or else after its usual back-off."""
     return ApplicationError(message, type=code, next_retry_delay=after, category=ApplicationErrorCategory.BENIGN)
 
 
 def leave_unanswered() -> NoReturn:
-    """End an activity without telling Temporal, since an answer would claim that its work has stopped."""
-    if activity.info().is_local:  # A local activity cannot go unanswered.
+    """End the current activity without replying to Temporal, because a reply would imply that its work has stopped."""
+    if activity.info().is_local:  # A local activity must reply, so it reports its work as unconfirmed.
         raise retryable(UNCONFIRMED, "The work has not stopped.")
     activity.raise_complete_async()
 
 
 async def retry_through_outages(write: Callable[[], Awaitable[T]]) -> T:
-    """Retry a transaction in this process, for what a new attempt could not get again, such as a tool's result."""
+    """Call `write` until the database is reachable, and return its result.
+
+    Use this in place of Temporal's retries when a new attempt would lose something, such as a tool's result.
+    """
     while True:
         try:
             return await write()

@@ -1,4 +1,4 @@
-"""Leaving work to another worker. While a deployment adds a tool or a provider, only some of the workers have it."""
+"""Leaves an activity to another worker. While a deployment adds a tool or a provider, only some workers have it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,34 +12,45 @@ from retinue_activities.runtime.failures import retryable
 from retinue_activities.wire import WRONG_WORKER
 from retinue_registry.common.errors import RetinueError
 
-_LACKS = ("unknown_tool", "unknown_provider", "provider_not_installed")
+_MISSING_ON_WORKER_CODES = ("unknown_tool", "unknown_provider", "provider_not_installed")
 _PAUSE = timedelta(milliseconds=500)
 
 
 class HandedOver(Exception):
-    """The current activity is for another worker to do."""
+    """This worker lacks a tool or a provider that the current activity needs, so another worker should run it."""
 
     def as_failure(self) -> ApplicationError:
-        if activity.info().is_local:  # It would be retried here. Its workflow runs it again as a regular activity.
+        """Return the activity failure that sends the activity back to the task queue."""
+        # A local activity would be retried on this same worker, so its workflow reruns it as a regular activity.
+        if activity.info().is_local:
             return ApplicationError(
                 str(self), type=WRONG_WORKER, non_retryable=True, category=ApplicationErrorCategory.BENIGN
             )
-        activity.heartbeat(_earlier_handovers() + 1)  # Temporal gives this to the next attempt.
+        activity.heartbeat(_count_earlier_tries() + 1)  # Temporal gives this count to the next attempt.
         return retryable(WRONG_WORKER, str(self), _PAUSE)
 
 
 @dataclass(frozen=True)
 class Handover:
+    """Decides whether an activity that this worker cannot run is left to another worker, or fails."""
+
     wait: timedelta
-    """For how long an activity goes from worker to worker. Time in which no worker takes it does not count."""
+    """How long an activity may move from worker to worker. Time spent waiting in the task queue does not count."""
 
     def try_others(self, error: RetinueError) -> None:
-        """Raise `HandedOver` if the error says that this worker lacks something, unless the wait is over."""
-        if any(found.code in _LACKS for found in error.findings) and _earlier_handovers() * _PAUSE < self.wait:
-            raise HandedOver(f"Waiting for a worker that has what this one lacks. {error.message}") from None
+        """Raise `HandedOver` if the error is about a tool or a provider that this worker lacks.
+
+        Do nothing once the activity has moved between workers for longer than `wait`.
+        """
+        if (
+            any(found.code in _MISSING_ON_WORKER_CODES for found in error.findings)
+            and _count_earlier_tries() * _PAUSE < self.wait
+        ):
+            raise HandedOver(f"Waiting for a worker that has the missing tool or provider. {error.message}") from None
 
     @contextmanager
     def trying_others(self) -> Iterator[None]:
+        """Leave the activity to another worker if the block raises an error about a missing tool or provider."""
         try:
             yield
         except RetinueError as error:
@@ -47,5 +58,6 @@ class Handover:
             raise
 
 
-def _earlier_handovers() -> int:
+def _count_earlier_tries() -> int:
+    """Return how many times a worker has already left the current activity to another worker."""
     return int(next(iter(activity.info().heartbeat_details), 0))

@@ -1,4 +1,4 @@
-"""What surrounds every activity: plain JSON, heartbeats, its tree's share of the worker, and what its errors mean."""
+"""The wrapper around every activity: it converts JSON, sends heartbeats, limits each tree, and translates errors."""
 
 import asyncio
 import random
@@ -32,7 +32,10 @@ _slots_in_use = Counter[str]()
 def implements(
     spec: ActivitySpec[Argument, Result],
 ) -> Callable[[Callable[[Owner, Argument], Awaitable[Result]]], Callable[[Owner, Argument], Awaitable[Result]]]:
-    """Make a method an activity. A `RetinueError` in it fails the run, but an outage of the database is retried."""
+    """Return a decorator that makes a method the Temporal activity that `spec` describes.
+
+    A `RetinueError` in the method fails the run, except that a database outage makes Temporal retry the activity.
+    """
 
     def define(method: Callable[[Owner, Argument], Awaitable[Result]]) -> Any:
         async def run(self: Owner, argument: Any) -> Any:
@@ -47,6 +50,7 @@ def implements(
 
 @contextmanager
 def _as_activity_failures() -> Iterator[None]:
+    """Translate the block's exceptions into the activity failures that the workflow understands."""
     try:
         yield
     except asyncio.CancelledError:
@@ -54,10 +58,10 @@ def _as_activity_failures() -> Iterator[None]:
         if details is None or details.cancel_requested:
             raise
         if details.worker_shutdown or activity.info().is_local:
-            raise retryable("worker_shutdown", "The worker gave the activity up.") from None
-        leave_unanswered()  # Temporal has given it to another worker, or has ended its workflow.
-    except HandedOver as handed:
-        raise handed.as_failure() from None
+            raise retryable("worker_shutdown", "The worker stopped before the activity had finished.") from None
+        leave_unanswered()  # Temporal has given the activity to another worker, or has ended its workflow.
+    except HandedOver as error:
+        raise error.as_failure() from None
     except DatabaseUnavailable as error:
         logger.warning("%s Trying again.", error)
         raise retryable(error.code, error.message) from None
@@ -67,13 +71,18 @@ def _as_activity_failures() -> Iterator[None]:
 
 @contextmanager
 def _holding_a_slot(tree: str) -> Iterator[None]:
-    """Heartbeat while a regular activity runs. It is put off if its tree has its share of this worker already."""
+    """Count a regular activity against its tree's limit on this worker, and send heartbeats while it runs.
+
+    If the tree already uses `SLOTS_PER_TREE` slots, the activity fails and Temporal retries it a few seconds later.
+    """
     if activity.info().is_local:
         yield
         return
     if _slots_in_use[tree] >= SLOTS_PER_TREE:
         delay = timedelta(seconds=random.uniform(1, 5))
-        raise retryable("worker_busy", "The run's tree has its share of this worker's slots.", delay)
+        raise retryable(
+            "worker_busy", "The run's tree already uses all the slots that this worker allows one tree.", delay
+        )
     heartbeats = asyncio.create_task(_keep_heartbeating())
     _slots_in_use[tree] += 1
     try:
@@ -88,4 +97,5 @@ def _holding_a_slot(tree: str) -> Iterator[None]:
 async def _keep_heartbeating() -> None:
     while True:
         await asyncio.sleep(HEARTBEAT_INTERVAL.total_seconds())
-        activity.heartbeat(*activity.info().heartbeat_details)  # They hold the count of handovers.
+        # The details are kept, because they count how often the activity was left to another worker.
+        activity.heartbeat(*activity.info().heartbeat_details)

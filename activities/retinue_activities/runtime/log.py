@@ -1,4 +1,4 @@
-"""Retinue's one logger."""
+"""The logger that all of Retinue writes to."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ logger = logging.getLogger("retinue")
 
 @contextmanager
 def logging_failure(task: str) -> Iterator[None]:
-    """Log an exception and go on. This wraps one round of a worker's loop, which has to outlast any outage."""
+    """Log and suppress any exception from the block, so that a worker's background loop survives an outage."""
     try:
         yield
     except Exception as error:

@@ -1,6 +1,6 @@
-"""Limiting what a provider or an MCP server sends over HTTP, while it is read and after it is decompressed.
+"""Limits the size of what a provider or an MCP server sends over HTTP, as it is read and after decompression.
 
-A message is a whole body, or one event of a stream.
+A message is a whole response body, or one event of a stream.
 """
 
 import asyncio
@@ -23,12 +23,13 @@ _BYTES_AT_A_TIME = 64 * KIB
 def limit_messages(
     response: "httpx2.Response", refusal: Callable[[str], Exception], check: Callable[[bytes], None] = lambda _: None
 ) -> None:
-    """Make reading the response raise `refusal(cause)` past a limit. `check` sees each message before its reader does.
+    """Make reading `response` raise `refusal(cause)` once a message or the whole stream is too large.
 
-    The HTTP client has no hook after decompression, so this wraps the method that every way of reading goes through.
+    `check` is called with each message before the reader gets the end of that message. The HTTP client has no hook
+    after decompression, so this function wraps the method that every way of reading goes through.
     """
     read_chunks, read_whole = response.aiter_bytes, response.aread
-    is_read_whole = False  # Its content type cannot tell: a server can send any.
+    is_read_whole = False  # The content type cannot tell a body from a stream, because a server can send any type.
 
     async def aread() -> bytes:
         nonlocal is_read_whole
@@ -52,7 +53,7 @@ def limit_messages(
                     unfinished += piece[end:]
                     last = piece[-1:]
                     yield piece
-                    if len(piece) == _BYTES_AT_A_TIME:  # One read can decompress to a great many pieces.
+                    if len(piece) == _BYTES_AT_A_TIME:  # One read can decompress to enough pieces to block the loop.
                         await asyncio.sleep(0)
         check(bytes(unfinished))
 
@@ -60,7 +61,10 @@ def limit_messages(
 
 
 def _end_of_last_event(before: bytes, piece: bytes) -> int:
-    """The offset in the piece just after its last blank line, or 0. A line ends in CR, LF or both."""
+    """Return the offset just after the last blank line in `piece`, which ends a server-sent event, or 0 if none.
+
+    `before` is the byte that preceded the piece. A line ends in CR, LF or both.
+    """
     text = before + piece
     found = max(text.rfind(pair) for pair in (b"\n\n", b"\r\r", b"\n\r"))
     return 0 if found < 0 else found + 2 - len(before)

@@ -1,4 +1,4 @@
-"""One poller for everything in a process that waits for a run's record to change."""
+"""One shared database poller for everything in a process that waits for a run to change."""
 
 import asyncio
 import contextvars
@@ -15,20 +15,22 @@ from retinue_registry.store.tree.snapshots import RunSnapshot
 
 Condition = Callable[[RunSnapshot], object]
 
-_SECONDS = 0.25
-_TEXT_SECONDS = 0.1
-_TEXT_GAP_SECONDS = 5  # After this long with no change, no text is being written.
-_IDLE_PER_POLL = 4  # A slow poll is followed by a longer pause, so that watching takes little from the work.
+_POLL_SECONDS = 0.25
+_TEXT_POLL_SECONDS = 0.1
+_TEXT_GAP_SECONDS = 5  # After this long with no change, the poller assumes that no text is being streamed.
+_IDLE_PER_POLL = 4  # The pause is this many times as long as a slow poll, so that polling does not crowd out work.
 
 
 @dataclass(eq=False)
 class Subscription:
+    """One waiter's interest in some runs, which a `RunMonitor` polls."""
+
     run_ids: Sequence[str]
     follows_text: bool
     _waiting: tuple[Condition, asyncio.Future[None]] | None = None
 
     def when(self, condition: Condition) -> asyncio.Future[None]:
-        """A future that is done once a poll finds one of the runs to meet the condition, or to be gone."""
+        """Return a future that completes when a poll finds that one of the runs meets `condition` or is gone."""
         self._waiting = condition, asyncio.get_running_loop().create_future()
         return self._waiting[1]
 
@@ -40,13 +42,19 @@ class _Poller:
 
 
 class RunMonitor:
+    """Polls the database for all subscribed runs together, with one task for each event loop."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self._pollers: dict[asyncio.AbstractEventLoop, _Poller] = {}
 
     @contextmanager
     def subscribe(self, run_ids: Sequence[str], *, follows_text: bool = False) -> Iterator[Subscription]:
-        """Have these runs polled. With `follows_text` that is more often, and they stay marked as watched."""
+        """Poll these runs for as long as the block runs.
+
+        If `follows_text` is true, poll more often, and keep the runs marked as watched so that workers stream their
+        text.
+        """
         loop, subscription = asyncio.get_running_loop(), Subscription(run_ids, follows_text)
         poller = self._pollers.setdefault(loop, _Poller())
         poller.subscriptions.add(subscription)
@@ -65,19 +73,19 @@ class RunMonitor:
         while True:
             is_writing = time.monotonic() - changed_at < _TEXT_GAP_SECONDS
             is_quick = is_writing and any(one.follows_text for one in subscriptions)
-            await asyncio.sleep(max(_TEXT_SECONDS if is_quick else _SECONDS, min(_IDLE_PER_POLL * took, 1)))
-            began = time.monotonic()
-            with logging_failure("Watching runs"), suppress(RetinueError):  # An outage is waited out.
+            await asyncio.sleep(max(_TEXT_POLL_SECONDS if is_quick else _POLL_SECONDS, min(_IDLE_PER_POLL * took, 1)))
+            started_at = time.monotonic()
+            with logging_failure("Watching runs"), suppress(RetinueError):  # Polling outlasts an outage.
                 if await self._notify(subscriptions):
-                    changed_at = began
-                took = time.monotonic() - began
-                if began - renewed_at > streaming.LEASE.total_seconds() / 3:
+                    changed_at = started_at
+                took = time.monotonic() - started_at
+                if started_at - renewed_at > streaming.LEASE.total_seconds() / 3:
                     if followed := [run_id for one in subscriptions if one.follows_text for run_id in one.run_ids]:
                         await self.database.write(streaming.keep_watching, followed)
-                    renewed_at = began
+                    renewed_at = started_at
 
     async def _notify(self, subscriptions: set[Subscription]) -> bool:
-        """Returns True if any subscriber's condition was met."""
+        """Poll once, complete the futures whose conditions are met, and return whether there were any."""
         waiting = [(one.run_ids, *one._waiting) for one in subscriptions if one._waiting and not one._waiting[1].done()]
         if not waiting:
             return False

@@ -1,4 +1,7 @@
-"""An attempt that has timed out goes on when its stalled worker wakes. It must not undo the work of the next."""
+"""Keeps an old attempt of a tool call from undoing the work of a newer attempt.
+
+An attempt that Temporal has timed out keeps running when its stalled worker recovers.
+"""
 
 from sqlmodel import Session
 from temporalio import activity
@@ -10,8 +13,11 @@ from retinue_registry.store.tree import run_state
 
 
 def give_way_if_overtaken(session: Session, call_key: str) -> None:
-    """Fail this attempt if another has taken the call since it began. If this was the live one, it is repeated."""
+    """Fail the current attempt if the tool call has a result, or was claimed after this attempt started.
+
+    The failure is retryable, so if Temporal is still waiting for this attempt, the activity simply runs again.
+    """
     run_state.lock(session, current_run.run_id())
     row = tool_calls.find(session, call_key)
     if row and (row.result is not None or (row.started_at and row.started_at > activity.info().started_time)):
-        raise retryable("overtaken", "Another attempt has taken the tool call.")
+        raise retryable("overtaken", "Another attempt has claimed the tool call.")

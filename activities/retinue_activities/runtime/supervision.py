@@ -1,7 +1,7 @@
-"""Running an activity's work under its timeout and its run's deadline, which the activity enforces itself.
+"""Runs an activity's work under its own timeout and its run's deadline, both of which the activity enforces itself.
 
-If one of Temporal's timeouts ended a stuck tool's activity, it would look as if the tool had stopped. So
-an activity here that is told to stop ends only when its work has, and otherwise never answers.
+If a Temporal timeout ended the activity of a stuck tool, the tool would seem to have stopped. So an activity that is
+asked to stop replies only after its work has stopped, and never replies if the work does not stop.
 """
 
 import asyncio
@@ -26,53 +26,67 @@ _ROOT_GRACE = CANCELLED_ROOT_GRACE + timedelta(seconds=5)
 
 
 class TimedOut(Exception):
-    """The work passed its own timeout. It was told to stop, and may still be running."""
+    """The work exceeded its own timeout. It was asked to stop, but may still be running."""
 
 
 class Supervisor:
+    """Runs a model request or a tool inside an activity, and interrupts it on a timeout or when the run stops.
+
+    The event `stop` is set on an interruption, so that blocking code can notice it.
+    """
+
     def __init__(self, monitor: RunMonitor, state: run_state.RunState, stop: threading.Event | None = None) -> None:
         self._monitor = monitor
         self._state = state
         self._stop = stop or threading.Event()
 
     async def run(self, work: Coroutine[Any, Any, T], timeout: timedelta | None = None) -> "asyncio.Task[T]":
-        """Return the work's task once it is done. Raises if it timed out, or if the run has to end."""
+        """Run `work` as a task, and return the task once it is done.
+
+        Raise `TimedOut` if `timeout` passes first. If the run has to stop, cancel the work, wait for it to end, and
+        raise the activity failure that stops the run.
+        """
         task = detach(work)
         try:
-            with self._monitor.subscribe([run.id for run in self._state.call_stack]) as record:
-                await self._watch(task, record, None if timeout is None else now() + timeout)
-        except _RunHalted as halted:
+            with self._monitor.subscribe([run.id for run in self._state.call_stack]) as subscription:
+                await self._watch(task, subscription, None if timeout is None else now() + timeout)
+        except _RunMustStop as stopping:
             await self._stop_and_confirm(task)
-            raise halted.failure from None
+            raise stopping.failure from None
         except asyncio.CancelledError:
             details = activity.cancellation_details()
             if details and details.cancel_requested:
                 await self._stop_and_confirm(task)
-            self._tell_to_stop(task)
+            self._ask_to_stop(task)
             raise
         except BaseException:
-            self._tell_to_stop(task)
+            self._ask_to_stop(task)
             raise
         return task
 
-    async def _watch(self, task: asyncio.Task[Any], record: Subscription, timeout_at: datetime | None) -> None:
+    async def _watch(self, task: asyncio.Task[Any], subscription: Subscription, timeout_at: datetime | None) -> None:
+        """Wait for the task to end. Raise `TimedOut` at `timeout_at`, or `_RunMustStop` if the run stops first."""
         while True:
-            deadline, stopped = self._state.next_deadline, record.when(lambda run: run.is_stopped)
+            deadline, stopped = self._state.next_deadline, subscription.when(lambda run: run.is_stopped)
             await _wait([task, stopped], until=min(filter(None, [deadline, timeout_at]), default=None))
             if task.done():
                 return
             if stopped.done() or (deadline and deadline <= now()):
-                # The record decides: a caller above may have completed, or a clock may have stood still.
+                # Re-read the database: the deadline may be a completed caller's, or may have moved during a wait.
                 self._state = await retry_through_outages(
                     lambda: self._monitor.database.read(run_state.read, self._state.run.id)
                 )
                 if outcome := self._state.stop_reason:
-                    raise _RunHalted(halt(outcome))
+                    raise _RunMustStop(halt(outcome))
             if timeout_at and timeout_at <= now():
                 raise TimedOut
 
     async def _stop_and_confirm(self, task: asyncio.Task[Any]) -> None:
-        self._tell_to_stop(task)
+        """Cancel the task and wait for it to end.
+
+        If the task outlasts the run's cutoff, a root's grace period or the worker, end the activity without a reply.
+        """
+        self._ask_to_stop(task)
         give_up_at = self._state.cutoff or now() + _ROOT_GRACE
         while not task.done():
             if give_up_at <= now() or activity.is_worker_shutdown():
@@ -84,12 +98,12 @@ class Supervisor:
                 if not (details and details.cancel_requested):
                     leave_unanswered()
 
-    def _tell_to_stop(self, task: asyncio.Task[Any]) -> None:
+    def _ask_to_stop(self, task: asyncio.Task[Any]) -> None:
         self._stop.set()
         task.cancel()
 
 
-class _RunHalted(Exception):
+class _RunMustStop(Exception):
     def __init__(self, failure: Exception) -> None:
         self.failure = failure
 

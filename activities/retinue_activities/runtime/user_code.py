@@ -1,4 +1,4 @@
-"""Calling users' functions, sync or async, so that a stuck one holds up nothing else."""
+"""Calls users' functions, sync or async, in such a way that a stuck function holds up nothing else."""
 
 import asyncio
 import contextvars
@@ -13,11 +13,11 @@ from retinue_registry.common.durations import format_duration
 
 T = TypeVar("T")
 
-_unfinished: set[asyncio.Task[Any]] = set()  # The event loop keeps only weak references.
+_unfinished: set[asyncio.Task[Any]] = set()  # The event loop keeps only weak references to tasks.
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await the function's result. Once cancelled, this still ends only when the function has."""
+    """Call a sync or async function and return its result. If cancelled, still wait until the function has ended."""
     try:
         if inspect.iscoroutinefunction(function):
             result = function(*args, **kwargs)
@@ -28,23 +28,23 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             result = await result
         return result
     except (SystemExit, KeyboardInterrupt) as error:
-        raise RuntimeError(f"The function raised {error!r}") from error  # It would stop the event loop.
+        raise RuntimeError(f"The function raised {error!r}") from error  # The original would stop the event loop.
 
 
 async def call_within(timeout: timedelta, function: Callable[..., Any], /, *args: Any) -> Any:
-    """Like `call`, but a function that takes too long is left behind, with a `TimeoutError`."""
+    """Call a sync or async function and return its result. After `timeout`, abandon it and raise `TimeoutError`."""
     task = detach(call(function, *args))
     try:
         await asyncio.wait([task], timeout=timeout.total_seconds())
         if not task.done() or task.cancelled():
-            raise TimeoutError(f"It did not return within {format_duration(timeout)}.")
+            raise TimeoutError(f"The function did not return within {format_duration(timeout)}.")
         return task.result()
     finally:
         task.cancel()
 
 
 def detach(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Start a task that may be abandoned. What it then raises is dropped, and not logged."""
+    """Start a task that the caller may abandon. An exception that nobody reads from the task is not logged."""
     task = asyncio.create_task(work)
     _unfinished.add(task)
     task.add_done_callback(_forget)
@@ -58,7 +58,10 @@ def _forget(task: asyncio.Task[Any]) -> None:
 
 
 async def _in_own_thread(function: Callable[[], Any]) -> Any:
-    # A pool would run dry as functions get stuck, and would hold up the process's exit.
+    """Run a blocking function in a new daemon thread, and return its result.
+
+    A thread pool would run out of threads as functions get stuck, and would keep the process from exiting.
+    """
     ended: Future[tuple[Any, BaseException | None]] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Keeping a run's workflow and its row in step. Temporal is the truth about a live run; SQL is the record."""
+"""Keeps a run's workflow and its database row consistent. For a live run, Temporal is the source of truth."""
 
 import asyncio
 from collections.abc import Iterable
@@ -27,11 +27,16 @@ RPC_TIMEOUT = timedelta(seconds=10)
 
 @dataclass(frozen=True)
 class Executions:
+    """Starts, signals, cancels and inspects the Temporal workflows of runs."""
+
     client: Client
     database: Database
 
     async def start(self, root: RunRow, budget: Budget) -> None:
-        """Start a root's workflow, unless it has one. The row comes first, so the sweeper can finish the job."""
+        """Start a root run's workflow, unless the run already has one.
+
+        The run's row is written first, so the sweeper can start the workflow if this process dies.
+        """
         agent = CallableAgentReference(name=root.name, version=root.version)
 
         async def start_with(attributes: TypedSearchAttributes | None) -> None:
@@ -42,7 +47,7 @@ class Executions:
                     id=root.id,
                     task_queue=root.task_queue,
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                    request_eager_start=True,  # A worker in this process gets the first task with the answer.
+                    request_eager_start=True,  # A worker in this process gets the first task in the server's reply.
                     search_attributes=attributes,
                     priority=wire.priority_of(root.tenant),
                     static_summary=temporal_ui.run_summary(str(agent), root.pinned),
@@ -58,7 +63,7 @@ class Executions:
             await start_with(None)  # The server lacks the attributes. A worker will try to register them.
 
     async def start_eval(self, eval_id: str, task_queue: str) -> None:
-        """Start an eval's workflow, unless one is open."""
+        """Start an eval's workflow, unless the eval already has an open one."""
         with suppress(WorkflowAlreadyStartedError):
             await self.client.start_workflow(
                 wire.EVAL_WORKFLOW, id=eval_id, task_queue=task_queue, rpc_timeout=RPC_TIMEOUT
@@ -71,10 +76,14 @@ class Executions:
         return await self._status(workflow_id) in OPEN_STATUSES
 
     async def has_continued(self, workflow_id: str, execution_id: str | None) -> bool:
+        """Return whether this execution of the workflow has closed by continuing as new."""
         return await self._status(workflow_id, execution_id) is WorkflowExecutionStatus.CONTINUED_AS_NEW
 
     async def wake(self, run: RunRow) -> None:
-        """Signal a run's workflow to read the record again; or, once it has ended, the next of its conversation."""
+        """Signal a run's workflow to re-read the database, and clear the run's request for a wake.
+
+        If the run has ended, signal the next run of its conversation instead.
+        """
         if run.ended_at is None:
             await self.signal(run.id)
         elif run.conversation and (next_id := await self.database.read(conversations.current_run_id, run)):
@@ -82,34 +91,39 @@ class Executions:
         await self.database.write(sweeps.mark_woken, run)
 
     async def wake_requested(self, candidates: Iterable[RunRow]) -> None:
-        """The sweeper would do it too, but seconds later."""
+        """Wake each of these runs whose row asks for a wake. The sweeper would do the same, but seconds later."""
         for run in candidates:
             if run.wake_requested_at:
                 with logging_failure("Waking a run"):
                     await self.wake(run)
 
     async def wake_callers(self, run_id: str) -> None:
+        """Wake each run above this run whose row asks for a wake."""
         await self.wake_requested((await self.database.read(run_state.read, run_id)).ancestors)
 
     async def cancel_flagged(self, run: RunRow) -> None:
-        """Tell Temporal of a stop that the run's row already shows."""
+        """Cancel the workflows under a run that is flagged to stop. If the run is cancelled, cancel its own too."""
         await self.cancel_descendants(run)
-        # A workflow can close as cancelled only once that was asked of it, even at its own deadline.
+        # A workflow can close as cancelled only after a cancel request, so even its own deadline needs one.
         if run.stop and run.stop.status is RunStatus.CANCELLED and not run.outcome:
             await self._cancel(run.id)
 
     async def cancel_descendants(self, run: RunRow) -> None:
+        """Ask Temporal to cancel the workflow of every open run under this run."""
         if run.started_at is None:  # A run that never started has no descendants.
             return
-        # No parent-close policy reaches the tasks of a caller that has completed. The record does.
+        # The database lists the descendants, because no parent-close policy reaches the tasks of a completed caller.
         descendants = await self.database.read(runs.open_descendants, run)
         found = await asyncio.gather(*map(self._cancel, descendants))
         for run_id, has_workflow in zip(descendants, found, strict=True):
-            if run.outcome and not has_workflow:  # Its caller has ended, so nothing may be left to start it.
+            if run.outcome and not has_workflow:  # The caller has ended, so this child may never be started.
                 await self.reconcile(run_id)
 
     async def reconcile(self, run_id: str) -> None:
-        """Do for a run what a process that died, or a workflow that ran no clean-up, left undone."""
+        """Compare an open run's row with its workflow, and do whatever a crash or a terminated workflow left undone.
+
+        That can be to start, cancel or signal the workflow, or to record the run's outcome.
+        """
         status = await self._status(run_id)
         state = await self.database.read(run_state.read, run_id)
         run = state.run
@@ -123,20 +137,21 @@ class Executions:
             elif run.queued and run_id == await self.database.read(conversations.current_run_id, run):
                 await self.signal(run_id)
         elif status is not None:
-            await self._settle(run_id, outcome_of_status(status, was_opened=run.started_at is not None))
+            await self._record_outcome(run_id, outcome_of_status(status, was_opened=run.started_at is not None))
         elif run.started_at is None and not state.ancestors:
             await self.start(run, state.tree.budget)
         elif run.started_at is None and not state.ancestors[-1].outcome:
-            return  # Its caller is about to start it.
-        elif await self._status(run_id) is None:  # Asked again, as it may have started since.
-            await self._settle(run_id, outcome_of_status(None, was_opened=run.started_at is not None))
+            return  # The run's caller is about to start its workflow.
+        elif await self._status(run_id) is None:  # The workflow may have started since the first check.
+            await self._record_outcome(run_id, outcome_of_status(None, was_opened=run.started_at is not None))
 
-    async def _settle(self, run_id: str, outcome: Outcome) -> None:
+    async def _record_outcome(self, run_id: str, outcome: Outcome) -> None:
         run = await self.database.write(runs.settle, run_id, outcome)
         if run.stop:
             await self.cancel_descendants(run)
 
     async def _status(self, run_id: str, execution_id: str | None = None) -> WorkflowExecutionStatus | None:
+        """Return the status of a run's workflow, or `None` if Temporal has no such workflow."""
         handle = self.client.get_workflow_handle(run_id, run_id=execution_id)
         try:
             return (await handle.describe(rpc_timeout=RPC_TIMEOUT)).status
@@ -145,13 +160,14 @@ class Executions:
             return None
 
     async def signal(self, run_id: str) -> None:
+        """Send the wake signal to a run's workflow, if it has an open one."""
         try:
             await self.client.get_workflow_handle(run_id).signal(wire.WAKE, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             _raise_unless_workflow_is_missing(error)
 
     async def _cancel(self, run_id: str) -> bool:
-        """Ask Temporal to cancel a run's workflow. Returns False if there is no such workflow."""
+        """Ask Temporal to cancel a run's workflow. Return False if there is no such workflow."""
         try:
             await self.client.get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:  # A workflow that has not started yet reads the stop flag when it opens.

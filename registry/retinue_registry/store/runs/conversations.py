@@ -1,6 +1,6 @@
-"""A conversation is a line of root runs, each of which goes on from the last message of the one before.
+"""Orders the runs of a conversation. Each is a root run that continues from the last message of the run before it.
 
-Each tenant has its own conversations' ids.
+Conversation ids are separate for each tenant.
 """
 
 from sqlmodel import Session, col, select
@@ -13,26 +13,30 @@ from retinue_registry.store.sql.tables import ConversationRow, RunRow
 
 
 def lineage_of(tenant: str | None, conversation_id: str) -> str:
+    """Return the `lineage` value for a conversation's trees, which marks them as sharing their messages."""
     return CHILD_ID_SEPARATOR.join(["", conversation_id, *filter(None, [tenant])])
 
 
 def join(session: Session, run: RunRow, *, queue: bool, is_for_another: bool) -> None:
-    """Append a new run to its conversation. While an earlier run is open, it is queued or refused.
+    """Append a new run to its conversation. If an earlier run is still open, queue the new run or raise an error.
 
-    `is_for_another` says that the run is for a user other than whoever starts it.
+    `is_for_another` says that the run is for a user other than the person who starts it.
     """
     is_by_user = bool((scope := scopes.current()) and scope.user)
-    # A prune can remove the row while this waits for its lock.
+    # Pruning can delete the conversation's row while this transaction waits for its lock.
     while (conversation := lock_if_any(session, run)) is None:
         owner = {"tenant": run.tenant, "user_digest": run.user_digest, "is_private": is_by_user}
         inserts.insert_if_absent(session, ConversationRow, id=run.conversation, **owner)
-    # Staff who write as themselves leave the conversation its user's.
+    # A run that staff start as themselves does not change which user the conversation belongs to.
     if conversation.user_digest != run.user_digest and (is_by_user or is_for_another):
         if is_by_user or conversation.is_private:
-            raise RetinueError("forbidden", "The conversation with this id is another user's. Choose another id.")
+            raise RetinueError("forbidden", "The conversation with this id belongs to another user. Choose another id.")
         conversation.user_digest = ""
     if (busy_with := _first_open(session, run)) and not queue:
-        message = f"The run '{busy_with.id}' is still open in this conversation. Wait for it, cancel it, or queue."
+        message = (
+            f"The run '{busy_with.id}' is still open in this conversation. "
+            "Wait for it, cancel it, or queue the new run behind it."
+        )
         raise RetinueError("conversation_busy", message)
     conversation.length += 1
     run.place, run.queued = conversation.length, busy_with is not None
@@ -40,7 +44,7 @@ def join(session: Session, run: RunRow, *, queue: bool, is_for_another: bool) ->
 
 
 def take_over(session: Session, run: RunRow) -> bool:
-    """Let a queued run go on with the conversation. Returns False while an earlier run is still open."""
+    """Let a queued run continue from its conversation's last message. Return False if an earlier run is still open."""
     conversation = lock_if_any(session, run)
     assert conversation is not None
     if (first := _first_open(session, run)) and first.id == run.id:
@@ -49,27 +53,32 @@ def take_over(session: Session, run: RunRow) -> bool:
 
 
 def leave(session: Session, run: RunRow) -> None:
-    """Hand the conversation of a run that has ended on to the next run."""
+    """Store an ended run's last message as the end of its conversation, and request a wake for the next queued run."""
     if (conversation := lock_if_any(session, run)) is None:
         return
     if run.input_sent:
         conversation.head = run.head
     if _first_open(session, run):
-        run.wake_requested_at = now()  # Not the next run's row, which has to be locked before the conversation's.
+        # The request goes on the ended run's row, because the next run's row may not be locked after the conversation.
+        run.wake_requested_at = now()
 
 
 def current_run_id(session: Session, run: RunRow) -> str | None:
-    """The id of the run whose turn it is in this run's conversation, if any is open."""
+    """Return the id of the earliest open run in this run's conversation, or `None` if all of them have ended."""
     return first.id if (first := _first_open(session, run)) else None
 
 
 def is_latest(session: Session, run: RunRow) -> bool:
+    """Return whether the run is the newest in its conversation. A run with no conversation counts as the newest."""
     key = (run.tenant, run.conversation)
     return run.conversation is None or session.get_one(ConversationRow, key).length == run.place
 
 
 def lock_if_any(session: Session, run: RunRow) -> ConversationRow | None:
-    """Lock the run's conversation, even one that is also another user's."""
+    """Lock and return the row of the run's conversation, or return `None` if there is no such row.
+
+    The query ignores the current user's scope, because the conversation may belong to another user or to several.
+    """
     if run.conversation is None:
         return None
     key, options = (run.tenant, run.conversation), scopes.UNSCOPED

@@ -1,4 +1,4 @@
-"""The lifecycle of a run's row: created, started, told to stop, settled. Each step can be repeated safely."""
+"""Creates a run's row, and marks it as started, stopping or ended. Each of these writes is safe to repeat."""
 
 import hashlib
 import threading
@@ -35,6 +35,8 @@ _BY_CALL = select(RunRow).where(RunRow.call_key == bindparam("key"))
 
 @dataclass(frozen=True)
 class NewRoot:
+    """Everything that is needed to create a root run and its tree."""
+
     id: str
     agent: AgentVersion
     pinned: bool
@@ -60,7 +62,10 @@ class NewRoot:
 
     @classmethod
     def like(cls, session: Session, run: RunRow, tree: TreeRow, started_by: str) -> "NewRoot":
-        """A root that would do this run's work again, on the same definition. A fork or a resume alters it."""
+        """Return a `NewRoot` that repeats `run` with the same definition, input and budget.
+
+        A fork or a resume starts from this copy, and changes what differs.
+        """
         return cls(
             id=run.id,
             agent=AgentVersion(definition=definition_of(session, run), source="run", version=run.version),
@@ -79,6 +84,8 @@ class NewRoot:
 
 @dataclass(frozen=True)
 class NewChild:
+    """Everything that is needed to create a child run, apart from what it inherits from its caller."""
+
     call_key: str
     step_key: str | None
     agent: AgentVersion
@@ -97,22 +104,27 @@ def find(session: Session, run_id: str) -> RunRow | None:
 
 
 def find_child(session: Session, parent_id: str, call_key: str) -> RunRow | None:
-    """The run that a call started: this caller's, or one that carries over from a run that it resumes."""
+    """Return the run that the call `call_key` started for this parent, or `None`.
+
+    If the parent is a resume, a callee that completed the same call for the original run counts too.
+    """
     rows = session.exec(_BY_CALL, params={"key": call_key}).all()
     return next((row for row in rows if row.parent_id == parent_id or carry_over.keeps_child(row)), None)
 
 
 def latest_for_call(session: Session, call_key: str) -> RunRow | None:
+    """Return the newest run that was started for the call `call_key`, by any caller. A resume can start another."""
     return session.exec(
         select(RunRow).where(RunRow.call_key == call_key).order_by(col(RunRow.created_at).desc())
     ).first()
 
 
 def definition_of(session: Session, run: RunRow) -> Definition:
+    """Return the copy of the agent's or flow's definition that was stored when the run was created."""
     return _load_copy(session, run.definition_digest)
 
 
-# A digest names one content for ever, so no entry goes stale.
+# A digest always names the same content, so no cache entry goes stale.
 @cached(
     LRUCache(16 * MIB, getsizeof=lambda definition: len(definition.model_dump_json())),
     key=lambda session, digest: digest,
@@ -123,19 +135,21 @@ def _load_copy(session: Session, digest: str) -> Definition:
 
 
 def agent_of(session: Session, run: RunRow) -> AgentDefinition:
+    """Return the stored definition of a run that is known to be an agent's."""
     definition = definition_of(session, run)
     assert isinstance(definition, AgentDefinition)
     return definition
 
 
 def flow_of(session: Session, run: RunRow) -> FlowDefinition:
+    """Return the stored definition of a run that is known to be a flow's."""
     definition = definition_of(session, run)
     assert isinstance(definition, FlowDefinition)
     return definition
 
 
 def create_root(session: Session, new: NewRoot) -> RunRow:
-    """Insert a root, or return the run that already has its id."""
+    """Insert a root run and its tree, and return the run. If a run with that id exists, return that run instead."""
     spender = enforcement.Spender(new.tenant or "", digests.of(session, new.user), new.user)
     lineage = new.id if new.conversation is None else conversations.lineage_of(new.tenant, new.conversation)
     tree: dict[str, Any] = {
@@ -146,7 +160,7 @@ def create_root(session: Session, new: NewRoot) -> RunRow:
     }
     tree |= {"label_versions": new.labels.versions or None, "is_in_rollout": bool(new.labels.samples)}
     if not inserts.insert_if_absent(session, TreeRow, root_id=new.id, **tree, **spender._asdict()):
-        if (existing := find(session, new.id)) is None:  # It was pruned, or is outside the scope.
+        if (existing := find(session, new.id)) is None:  # The run was pruned, or is another tenant's or user's.
             raise id_in_use(new.id)
         return existing
     run = RunRow(
@@ -162,7 +176,7 @@ def create_root(session: Session, new: NewRoot) -> RunRow:
         name=new.agent.name,
         version=new.agent.version,
         pinned=new.pinned,
-        definition_digest=_keep_copy(session, new.agent.definition),
+        definition_digest=_store_copy(session, new.agent.definition),
         input=texts.put(session, new.id, new.input),
         output_schema=new.output_schema,
         child_deadline=new.timeout,
@@ -187,10 +201,12 @@ def create_root(session: Session, new: NewRoot) -> RunRow:
 
 
 def id_in_use(run_id: str) -> RetinueError:
-    return RetinueError("run_id_conflict", f"The id '{run_id}' is in use. Use another.")
+    """Return the error for starting a run with an id that is already taken."""
+    return RetinueError("run_id_conflict", f"The id '{run_id}' is in use by another run. Use another id.")
 
 
 def create_child(session: Session, caller: run_state.RunState, new: NewChild) -> RunRow:
+    """Insert a child run under `caller`, count it against the tree's budget, and log `child.started`."""
     parent, tree = caller.run, caller.tree
     tree.runs += 1
     child = RunRow(
@@ -211,7 +227,7 @@ def create_child(session: Session, caller: run_state.RunState, new: NewChild) ->
         name=new.agent.name,
         version=new.agent.version,
         pinned=new.pinned,
-        definition_digest=_keep_copy(session, new.agent.definition),
+        definition_digest=_store_copy(session, new.agent.definition),
         input=new.input,
         head=new.head,
         task=new.task,
@@ -228,17 +244,22 @@ def create_child(session: Session, caller: run_state.RunState, new: NewChild) ->
 
 
 def child_details(child: RunRow) -> dict[str, Any]:
+    """Return the fields that identify a child in its caller's `child.*` events."""
     return {"child_id": child.id, "agent": child.name, "version": child.version}
 
 
 def mark_started(session: Session, run: RunRow, started_at: datetime) -> None:
+    """Store the run's start time and log `run.started`, unless the run has already started or ended."""
     if run.started_at is None and run.outcome is None:
         run.started_at = started_at
         events.add(session, run, "run.started", agent=run.name, version=run.version)
 
 
 def request_stop(session: Session, run_id: str, reason: Outcome, wake: bool = False) -> RunRow:
-    """Flag a run, so that nothing under it begins more work. The first reason stands."""
+    """Flag a run to stop, so that neither it nor any run under it starts more work, and withdraw their approvals.
+
+    A run that is already flagged keeps its first reason. If `wake` is true, also request a signal to its workflow.
+    """
     run = run_state.lock(session, run_id).run
     run.stop = run.stop or reason
     if wake and run.outcome is None:
@@ -248,7 +269,7 @@ def request_stop(session: Session, run_id: str, reason: Outcome, wake: bool = Fa
 
 
 def cancel(session: Session, run_id: str, actor: str) -> RunRow:
-    """Stop a run for someone. It is audited unless nothing was left to stop."""
+    """Flag a run as cancelled by `actor`. Write an audit entry, unless there was nothing left to stop."""
     run = run_state.lock(session, run_id).run
     if run.stop is None and (run.outcome is None or open_descendants(session, run)):
         audit.add(session, "run.cancelled", actor, run.tenant, run_id=run.id)
@@ -256,7 +277,7 @@ def cancel(session: Session, run_id: str, actor: str) -> RunRow:
 
 
 def settle(session: Session, run_id: str, outcome: Outcome) -> RunRow:
-    """Record how a run ended. The first outcome stands."""
+    """Record how a run ended, and notify whatever waits for it. A run that already has an outcome keeps it."""
     run = (state := run_state.lock(session, run_id)).run
     if run.outcome is None:
         if outcome.status is not RunStatus.COMPLETED:
@@ -281,13 +302,15 @@ def settle(session: Session, run_id: str, outcome: Outcome) -> RunRow:
 
 
 def open_descendants(session: Session, run: RunRow) -> list[str]:
+    """Return the ids of all runs under this run, at any depth, that have not ended."""
     rows = session.exec(
         select(RunRow.id, RunRow.ancestor_ids).where(RunRow.root_id == run.root_id, col(RunRow.ended_at).is_(None))
     )
     return [row_id for row_id, ancestor_ids in rows if run.id in ancestor_ids]
 
 
-def _keep_copy(session: Session, definition: Definition) -> str:
+def _store_copy(session: Session, definition: Definition) -> str:
+    """Store a copy of a definition, unless an equal copy exists, and return the digest that identifies it."""
     digest = hashlib.sha256(definition.model_dump_json().encode()).hexdigest()[:32]
     inserts.insert_if_absent(session, DefinitionCopyRow, digest=digest, definition=definition.model_dump(mode="json"))
     return digest

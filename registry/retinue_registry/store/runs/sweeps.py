@@ -1,4 +1,4 @@
-"""The sweeper's queries. Each reads a bounded stretch of an index, and no column that could fail to load."""
+"""The sweeper's queries. Each reads a bounded range of an index, and no column whose value could fail to load."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,6 +12,7 @@ _OPEN = select(RunRow.id).where(col(RunRow.ended_at).is_(None))
 
 
 def unstarted_roots(session: Session, task_queue: str, after_id: str, limit: int, before: datetime) -> list[str]:
+    """Return a page of the ids of open roots that were created before `before`, and that no worker has started."""
     query = _OPEN.where(
         RunRow.task_queue == task_queue,
         col(RunRow.started_at).is_(None),
@@ -23,22 +24,25 @@ def unstarted_roots(session: Session, task_queue: str, after_id: str, limit: int
 
 
 def open_runs(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
+    """Return a page of the ids of a task queue's open runs, in order, starting after `after_id`."""
     query = _OPEN.where(RunRow.task_queue == task_queue, RunRow.id > after_id)
     return list(session.exec(query.order_by(col(RunRow.id)).limit(limit)))
 
 
 def to_wake(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
+    """Return a page of the ids of runs whose rows request a wake signal, in order, starting after `after_id`."""
     query = select(RunRow.id).where(RunRow.task_queue == task_queue, col(RunRow.wake_requested_at).is_not(None))
     # Ordering by an expression keeps the planner from walking all runs by their primary key.
     return list(session.exec(query.where(RunRow.id + "" > after_id).order_by(RunRow.id + "").limit(limit)))
 
 
 def still_open(session: Session, run_ids: Sequence[str]) -> list[str]:
+    """Return the ids among `run_ids` whose runs have not ended."""
     return list(session.exec(_OPEN.where(col(RunRow.id).in_(run_ids))))
 
 
 def mark_woken(session: Session, run: RunRow) -> None:
-    """Record that the run's workflow was signalled, unless another signal has been requested since."""
+    """Clear the run's request for a wake signal, unless a newer request was made after `run` was read."""
     session.exec(
         update(RunRow)
         .where(col(RunRow.id) == run.id, col(RunRow.wake_requested_at) == run.wake_requested_at)

@@ -1,4 +1,4 @@
-"""Claims on tools' bodies, and their results. Temporal may deliver an activity twice; a claim starts the body once."""
+"""Stores the claims and results of tool calls. Temporal may deliver an activity twice; a claim starts the body once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class ToolOutcome:
     """How a tool call ended."""
 
     text: str
-    """What the model reads."""
+    """The text that the model reads as the call's result."""
     failure: ToolFailure | None = None
     detail: str | None = None
     """The cause of a failure, which only the operator reads."""
     is_json: bool = False
     files: Sequence[FileInfo] = ()
-    """The uploads whose handles are in the text."""
+    """The uploaded files whose handles appear in `text`."""
 
 
 def find(session: Session, key: str) -> ToolCallRow | None:
@@ -38,7 +38,11 @@ def find(session: Session, key: str) -> ToolCallRow | None:
 
 
 def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> int | Outcome | None:
-    """Claim one start of the body. Returns its number; or `None` if none is left; or why the run has to stop."""
+    """Claim the right to start a tool's body once, and return the number of that start, counting from 1.
+
+    Return `None` if the call already has a result or has no retries left. Return the run's stop reason if the run has
+    to stop.
+    """
     state = run_state.lock(session, run_id)
     if reason := state.stop_reason:
         return reason
@@ -46,7 +50,7 @@ def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> i
     if not inserts.insert_if_absent(
         session, ToolCallRow, key=key, root_id=state.run.root_id, starts=1, started_at=now()
     ):
-        row = _row(session, state.run, key)
+        row = _find_or_add(session, state.run, key)
         if row.starts > retries or row.result is not None:
             return None
         starts = row.starts = row.starts + 1
@@ -55,20 +59,27 @@ def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> i
 
 
 def claim_for_workflow(session: Session, run_id: str, key: str, request: str) -> None:
-    """Note which of the workflow's requests the last claim answers. If it is asked again, it never heard."""
-    _row(session, session.get_one(RunRow, run_id), key).claimed_by = request
+    """Store which of the workflow's requests the call's latest claim was made for.
+
+    If the same request arrives again, the workflow never got our reply, so the claim is reused.
+    """
+    _find_or_add(session, session.get_one(RunRow, run_id), key).claimed_by = request
 
 
 def finish(
     session: Session, run_id: str, key: str, tool: str, outcome: ToolOutcome, asked: bool
 ) -> ToolCallRow | Outcome:
-    """Record a call's result, unless it has one. What comes after the run's end is dropped."""
+    """Store a tool call's result, unless the call already has one, and return the call's row.
+
+    If the run has ended, drop the result and return the run's stop reason. `asked` says that the call needed an
+    approval, which is then marked as acted on.
+    """
     state = run_state.lock(session, run_id)
     if state.has_ended:
         return state.stop_reason or SETTLED
     if asked:
         approvals.acknowledge(session, state.run, key)
-    row = _row(session, state.run, key)
+    row = _find_or_add(session, state.run, key)
     if row.result is None:
         row.result, row.is_json = texts.put(session, row.root_id, outcome.text), outcome.is_json
         files.link(session, state.tree, outcome.files)
@@ -76,22 +87,23 @@ def finish(
         if outcome.failure:
             cause = " ".join([outcome.text, *(outcome.detail or "").splitlines()[-1:]])
             row.failure = RunError(code=outcome.failure, message=unicode.well_formed(cause)[:_LONGEST_CAUSE])
-            events.add(session, state.run, "tool.failed", tool=tool, **_details(outcome))
+            events.add(session, state.run, "tool.failed", tool=tool, **_failure_details(outcome))
         else:
             events.add(session, state.run, "tool.completed", tool=tool)
     return row
 
 
 def note_retry(session: Session, run_id: str, tool: str, attempt: int, outcome: ToolOutcome) -> None:
+    """Log a `tool.retrying` event for a failed attempt, unless the run has ended."""
     if not (state := run_state.lock(session, run_id)).has_ended:
-        events.add(session, state.run, "tool.retrying", tool=tool, attempt=attempt, **_details(outcome))
+        events.add(session, state.run, "tool.retrying", tool=tool, attempt=attempt, **_failure_details(outcome))
 
 
-def _details(failure: ToolOutcome) -> dict[str, str | None]:
+def _failure_details(failure: ToolOutcome) -> dict[str, str | None]:
     return {"reason": failure.failure, "error": unicode.well_formed(failure.detail or failure.text)[-_LONGEST_DETAIL:]}
 
 
-def _row(session: Session, run: RunRow, key: str) -> ToolCallRow:
+def _find_or_add(session: Session, run: RunRow, key: str) -> ToolCallRow:
     if (row := find(session, key)) is None:
         session.add(row := ToolCallRow(key=key, root_id=run.root_id))
     return row

@@ -1,4 +1,4 @@
-"""The tree budget: what has been spent, and whether more may be."""
+"""Tracks what a tree has spent of its budget, and decides whether it may spend more."""
 
 from datetime import datetime, timedelta
 
@@ -10,13 +10,14 @@ from retinue_registry.store.tree import pauses
 
 
 def charge(tree: TreeRow, run: RunRow, usage: Usage) -> None:
+    """Add a model response's tokens and cost to the totals of the run and of its tree."""
     run.usage += usage
     tree.tokens += usage.total_tokens
     tree.cost += usage.cost or 0.0
 
 
 def overspent(tree: TreeRow, root: RunRow) -> Outcome | None:
-    """The outcome of any run that tries more work in this tree, or `None` while no limit is spent."""
+    """Return a failed outcome if the tree has reached its limit on tokens, cost or duration, or else `None`."""
     budget = tree.budget
     if budget.max_tokens is not None and tree.tokens >= budget.max_tokens:
         return _exceeded("max_tokens", f"{tree.tokens:,} tokens", f"{budget.max_tokens:,}")
@@ -28,12 +29,16 @@ def overspent(tree: TreeRow, root: RunRow) -> Outcome | None:
 
 
 def time_used(tree: TreeRow, root: RunRow, until: datetime | None = None) -> timedelta:
+    """Return the time that counts toward the tree's `max_duration`, up to `until` or now.
+
+    It includes the time of the trees that this tree resumes, and excludes the time for which the root was paused.
+    """
     until = until or now()
     return tree.time_before + (until - tree.created_at) - pauses.total(root, until)
 
 
 def refuse_call(tree: TreeRow, caller: RunRow) -> RunError | None:
-    """Why the caller may not start one more run, or `None` if it may."""
+    """Return the error for one more call by `caller` if it would exceed `max_depth` or `max_runs`, or else `None`."""
     budget = tree.budget
     if budget.max_depth is not None and caller.kind == "agent" and caller.depth >= budget.max_depth:
         message = f"The call would be at depth {caller.depth + 1}, and max_depth is {budget.max_depth}."

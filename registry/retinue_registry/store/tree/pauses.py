@@ -1,4 +1,7 @@
-"""Time spent waiting for people, events and sleeps, which counts toward neither a deadline nor `max_duration`."""
+"""Tracks the time that runs are paused: waiting for people, for events or in sleeps.
+
+Paused time counts toward neither `max_duration` nor the deadline that an agent gives its callee.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -11,34 +14,39 @@ from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
 
 
 def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> None:
-    """Note one more or one fewer pending approval, in the run that asked and in those above it."""
+    """Add `change`, 1 or -1, to each run's count of pending approvals, and update its status and its clock.
+
+    `runs` are the run that asked for the approval and its callers.
+    """
     for run in runs:
         was_waiting, run.pending_approvals = bool(run.pending_approvals), run.pending_approvals + change
         if was_waiting == bool(run.pending_approvals):
             continue
-        _set_clock(run)
+        _update_clock(run)
         if run.outcome is None:
             run.status = (RunStatus.RUNNING if was_waiting else RunStatus.AWAITING_APPROVAL).value
             if was_waiting and run.child_deadline and not run.wall_clock:
-                run.wake_requested_at = now()  # The workflow has to set its deadline's timer anew.
+                run.wake_requested_at = now()  # The deadline has moved, so the workflow must set a new timer.
             if run.parks:
                 tell_caller(session, run)
 
 
 def set_idle(session: Session, run: RunRow, is_idle: bool) -> None:
+    """Store whether all of a flow's open steps are waiting, which pauses its clock. Notify its caller of a change."""
     if run.is_idle != is_idle:
         run.is_idle = is_idle
-        _set_clock(run)
+        _update_clock(run)
         if run.parent_id:
             tell_caller(session, run)
 
 
 def tell_caller(session: Session, child: RunRow) -> None:
-    """Have a flow look again at the step that started this run."""
+    """Make the flow that called `child` re-check the step that started it."""
     wake_step(session, session.get_one(RunRow, child.parent_id), child.step_key or "")
 
 
 def wake_step(session: Session, run: RunRow, step_key: str) -> None:
+    """Make a flow re-check one of its steps, and request a signal to its workflow. Do nothing if the flow has ended."""
     if run.outcome is None:
         mark_due(session, run.id, step_key)
         run.wake_requested_at = now()
@@ -46,12 +54,16 @@ def wake_step(session: Session, run: RunRow, step_key: str) -> None:
 
 
 def ask_for_another_pass(flow: RunRow) -> None:
-    """For a change that the workflow has to hear of, made by a pass that it may have abandoned."""
+    """Request a wake signal, so that the flow's workflow advances the flow once more.
+
+    Call this after a change that the workflow must learn of. The current attempt may have timed out, and then the
+    workflow never receives its reply.
+    """
     flow.wake_requested_at = now()
 
 
 def mark_due(session: Session, run_id: str, step_key: str) -> None:
-    """Have the next pass visit the parked items that a step is in."""
+    """Mark the waiting `for_each` items that contain a step as due, so that the flow's next advance visits them."""
     while "[" in step_key and (row := session.get(StepRow, (run_id, step_key))):
         if row.status == PARKED:
             row.due_at = min(row.due_at or now(), now())
@@ -59,11 +71,12 @@ def mark_due(session: Session, run_id: str, step_key: str) -> None:
 
 
 def total(run: RunRow, at: datetime) -> timedelta:
-    """How long the run had waited by that time."""
+    """Return how long the run had been paused in all by the time `at`."""
     return run.paused_for + (at - run.paused_since if run.paused_since else timedelta())
 
 
-def _set_clock(run: RunRow) -> None:
+def _update_clock(run: RunRow) -> None:
+    """Pause the run's clock if it waits for an approval or is idle. Otherwise restart the clock."""
     if run.pending_approvals or run.is_idle:
         run.paused_since = run.paused_since or now()
     else:

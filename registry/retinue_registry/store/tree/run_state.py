@@ -1,9 +1,9 @@
-"""A run with its tree and its callers, and whether it may go on. Every activity reads this before it does anything.
+"""Loads a run with its tree and its callers, and decides whether the run may continue. Every activity checks this.
 
 Locks are taken in one order: a tree's row, then that tree's other rows, then its conversation's row, then the lock on
-its tenant's starts. A transaction that holds one tree never waits for a row of another, but for a resume or a fork,
-which goes on to the tree that it creates. The lock on a schedule or on a client's request comes before a tree's, and
-that on a file or an event's key comes after.
+its tenant's starts. A transaction that holds one tree's lock never waits for a row of another tree, except that a
+resume or a fork also locks the tree that it creates. The lock on a schedule or on a client's request comes before a
+tree's lock. The lock on a file or on an event's key comes after a tree's lock.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from retinue_registry.store.sql import lookups
 from retinue_registry.store.sql.tables import RunRow, TreeRow
 from retinue_registry.store.tree import ledger, pauses
 
-# While a run is paused its deadline keeps moving, and running work reads it again no more often than this.
+# A paused run's deadline keeps moving. Work that is still running re-reads the deadline at most this often.
 _SHORTEST_RECHECK = timedelta(milliseconds=250)
 
 _WITH_TREE = (
@@ -31,6 +31,8 @@ _LOCKED = _WITH_TREE.with_for_update()
 
 @dataclass(frozen=True)
 class RunState:
+    """A run's row, its tree's row, and the rows of its callers from the root down."""
+
     run: RunRow
     tree: TreeRow
     ancestors: list[RunRow]
@@ -41,106 +43,120 @@ class RunState:
 
     @property
     def call_stack(self) -> list[RunRow]:
-        """The runs from the root down to this one."""
+        """The runs from the root down to this run, including both."""
         return [*self.ancestors, self.run]
 
     def path_of(self, step_key: str) -> str:
-        """A step's key, after those of the steps that started its sub-flow."""
+        """Return a step's path from the root: the keys of the steps that started this run, then `step_key`."""
         return "/".join(filter(None, [*(run.step_key for run in self.call_stack), step_key]))
 
     @property
     def stop_reason(self) -> Outcome | None:
-        """How the run has to end, if it was told to stop or has run out of time."""
+        """The outcome that the run must stop with, or `None` if it may continue.
+
+        A run must stop if it has ended, or if it or a caller is flagged to stop or has run out of time.
+        """
         if self.run.stop or self.run.outcome:
             return self.run.stop or SETTLED
-        if _passed(_cutoff(self.run)):
+        if _has_passed(_active_cutoff(self.run)):
             return CUT_OFF
-        if _passed(_deadline(self.run)):
+        if _has_passed(_active_deadline(self.run)):
             return DEADLINE_PASSED
-        if any(above.stop or _passed(_deadline(above)) or _passed(_cutoff(above)) for above in self.ancestors):
+        if any(
+            above.stop or _has_passed(_active_deadline(above)) or _has_passed(_active_cutoff(above))
+            for above in self.ancestors
+        ):
             return CALLER_STOPPED
         return None
 
     @property
     def why_no_new_work(self) -> Outcome | None:
-        """Why the run may not begin another model call, tool call or child."""
+        """The outcome that forbids another model call, tool call or child: the stop reason, or a spent budget."""
         return self.stop_reason or ledger.overspent(self.tree, self.root)
 
     @property
     def step_error(self) -> RunError | None:
-        """`why_no_new_work` as one step's error, in a flow whose budget is spent. Its other steps may finish."""
+        """The error for a flow's next step if the tree's budget is spent, or else `None`.
+
+        A spent budget fails only that step, so that the flow's running steps can finish.
+        """
         outcome = None if self.run.kind != "flow" or self.stop_reason else self.why_no_new_work
         return outcome.error if outcome else None
 
     @property
     def deadline(self) -> datetime | None:
-        """The run's own deadline. There is none while it waits for a person."""
-        return None if self.run.paused_since and not self.run.wall_clock else _deadline(self.run)
+        """The run's own deadline. It is `None` if the run has none, or while a wait has paused the run's clock."""
+        return None if self.run.paused_since and not self.run.wall_clock else _active_deadline(self.run)
 
     @property
     def next_deadline(self) -> datetime | None:
-        """The earliest time at which a deadline, the run's own or a caller's, can pass."""
-        return min(filter(None, map(_deadline, self.call_stack)), default=None)
+        """The earliest time at which the deadline of the run, or of one of its callers, can pass."""
+        return min(filter(None, map(_active_deadline, self.call_stack)), default=None)
 
     @property
     def cutoff(self) -> datetime | None:
-        """The run's own hard cutoff."""
-        return _cutoff(self.run)
+        """The time at which Temporal ends the run's workflow, or `None` if it has no cutoff or has ended."""
+        return _active_cutoff(self.run)
 
     @property
     def next_cutoff(self) -> datetime | None:
-        """The earliest hard cutoff, the run's own or a caller's."""
-        return min(filter(None, map(_cutoff, self.call_stack)), default=None)
+        """The earliest time at which Temporal ends the workflow of the run or of one of its callers."""
+        return min(filter(None, map(_active_cutoff, self.call_stack)), default=None)
 
     @property
     def has_ended(self) -> bool:
-        """Whether the run is over, even if its row does not say so yet."""
-        return self.run.outcome is not None or _passed(self.cutoff)
+        """True if the run has an outcome, or if its cutoff has passed and the outcome is not stored yet."""
+        return self.run.outcome is not None or _has_passed(self.cutoff)
 
 
 def deadline_of(run: RunRow) -> datetime | None:
+    """Return the run's deadline, if it has one. Paused time moves the deadline, unless `wall_clock` is set."""
     if not (run.started_at and run.child_deadline):
         return None
     return run.started_at + run.child_deadline + (timedelta() if run.wall_clock else pauses.total(run, now()))
 
 
-def _deadline(run: RunRow) -> datetime | None:
+def _active_deadline(run: RunRow) -> datetime | None:
+    """Return the deadline to enforce. An ended run has none, and a paused run's deadline is always in the future."""
     if run.outcome or (deadline := deadline_of(run)) is None:
         return None
     return max(deadline, now() + _SHORTEST_RECHECK) if run.paused_since and not run.wall_clock else deadline
 
 
 def cutoff_of(run: RunRow) -> datetime | None:
+    """Return the time at which Temporal ends the run's workflow: its start plus its `wait_timeout`, if it has both."""
     return run.started_at + run.wait_timeout if run.started_at and run.wait_timeout else None
 
 
-def _cutoff(run: RunRow) -> datetime | None:
+def _active_cutoff(run: RunRow) -> datetime | None:
     return None if run.outcome else cutoff_of(run)
 
 
-def _passed(time: datetime | None) -> bool:
+def _has_passed(time: datetime | None) -> bool:
     return time is not None and time <= now()
 
 
 def read(session: Session, run_id: str) -> RunState:
+    """Return a run's state without locking anything. Raise `RetinueError` if the run does not exist."""
     if (state := _load(session, run_id, _WITH_TREE)) is None:
         raise unknown_run(run_id)
     return state
 
 
 def lock(session: Session, run_id: str) -> RunState:
-    """Read a run's state and take its tree's lock, so that the writes to one tree never interleave."""
+    """Take the lock on a run's tree and return the run's state. The lock keeps writes to one tree from interleaving."""
     if (state := lock_if_recorded(session, run_id)) is None:
         raise unknown_run(run_id)
     return state
 
 
 def lock_if_recorded(session: Session, run_id: str) -> RunState | None:
+    """Take the lock on a run's tree and return the run's state, or return `None` if the run has no row."""
     locked: dict[str, RunState | None] = session.info.setdefault("locked", {})
     if not locked.get(run_id):
         if not any(locked.values()) and session.identity_map:
             session.flush()
-            session.expire_all()  # What was read before the lock may have changed since.
+            session.expire_all()  # Rows that were read before the lock may have changed since.
         locked[run_id] = _load(session, run_id, _LOCKED)
     return locked[run_id]
 

@@ -1,4 +1,4 @@
-"""The little that shows whether a run has changed, for many runs in one query."""
+"""Reads the few values that show whether a run has changed, for many runs in one query."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _SNAPSHOTS = select(
 
 
 class RunSnapshot(NamedTuple):
+    """A run's status, stop flag and newest event id. A poller compares these to notice a change."""
+
     id: str
     status: str
     is_stopped: bool
@@ -24,11 +26,13 @@ class RunSnapshot(NamedTuple):
 
 
 def of(session: Session, run_ids: Collection[str]) -> dict[str, RunSnapshot]:
+    """Return the snapshots of these runs, by id. Runs that do not exist are left out."""
     rows = (row for ids in batches(run_ids) for row in session.connection().execute(_SNAPSHOTS, {"ids": ids}))
     return {row[0]: RunSnapshot(*row) for row in rows}
 
 
 def require(session: Session, run_id: str) -> RunSnapshot:
+    """Return one run's snapshot. Raise `RetinueError` if the run does not exist."""
     if (found := of(session, [run_id]).get(run_id)) is None:
         raise run_state.unknown_run(run_id)
     return found

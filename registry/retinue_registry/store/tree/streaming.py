@@ -1,7 +1,7 @@
-"""A root's text, as events.
+"""Streams the text that a root's model writes, as events.
 
-Joined, a turn's `text.delta` events since its last `text.reset` are the text of its response. While nobody watches,
-nothing is written until the response is whole.
+Joining a turn's `text.delta` events since its last `text.reset` gives the text of the response. While nobody watches
+the run, nothing is written until the response is complete.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ LEASE = timedelta(seconds=15)
 
 
 class TextSoFar(NamedTuple):
-    """All that one attempt at a turn has received."""
+    """All the text that one attempt at a turn has received from the model so far."""
 
     turn: int
     attempt: int
@@ -28,44 +28,48 @@ class TextSoFar(NamedTuple):
 
 
 def watch(session: Session, run_id: str) -> None:
-    """Record that someone follows the run's text, for the length of one lease."""
+    """Mark the run as watched for the length of one `LEASE`, so that workers write its text as it arrives."""
     session.exec(update(RunRow).where(col(RunRow.id) == run_id).values(watched_until=now() + LEASE))
 
 
 def keep_watching(session: Session, run_ids: Sequence[str]) -> None:
-    """Renew the leases. A run that is locked just now gets the next renewal."""
+    """Mark these runs as watched for another `LEASE`. A run whose row is locked is skipped until the next renewal."""
     for ids in batches(run_ids):
         free = select(RunRow.id).where(col(RunRow.id).in_(ids)).with_for_update(skip_locked=True)
         session.exec(update(RunRow).where(col(RunRow.id).in_(free)).values(watched_until=now() + LEASE))
 
 
 def begin(session: Session, run: RunRow) -> None:
-    """Begin streaming an attempt's text, and retract what earlier attempts streamed."""
+    """Start streaming the text of a new attempt. If an earlier attempt streamed text, retract it with `text.reset`."""
     if run.streamed:
         events.add(session, run, "text.reset", turn=run.turn)
     run.streamed = 0
 
 
 def extend(session: Session, texts: Mapping[str, TextSoFar]) -> list[str]:
-    """Add what is new of each run's text, if it is watched and its tree is not locked. Returns those runs' ids."""
+    """Log the new part of each run's text, given by run id, as a `text.delta` event.
+
+    Runs that nobody watches, or whose tree is locked, are skipped. Return the ids of the runs that were not skipped.
+    """
     query = select(RunRow).join(TreeRow, col(TreeRow.root_id) == RunRow.root_id).with_for_update(skip_locked=True)
     watched = session.exec(query.where(col(RunRow.id).in_(texts), col(RunRow.watched_until) > now())).all()
     for run in watched:
         turn, attempt, text = texts[run.id]
         if (run.turn, run.model_attempts) == (turn, attempt) and run.streamed is not None and run.outcome is None:
-            _add(session, run, text)
+            _add_delta(session, run, text)
     return [run.id for run in watched]
 
 
 def finish(session: Session, run: RunRow, attempt: int, streamed_text: str, text: str) -> None:
-    """Complete the turn's events with the response's whole text."""
+    """Log the rest of a response's complete `text`. If it does not continue what was streamed, retract that first."""
     if run.model_attempts != attempt or not text.startswith(streamed_text[: run.streamed]):
         begin(session, run)
-    _add(session, run, text)
+    _add_delta(session, run, text)
     run.streamed = None
 
 
-def _add(session: Session, run: RunRow, text: str) -> None:
+def _add_delta(session: Session, run: RunRow, text: str) -> None:
+    """Log the part of `text` that has not been streamed yet, if there is any."""
     if delta := text[run.streamed :]:
         events.add(session, run, "text.delta", turn=run.turn, text=delta)
         run.streamed = len(text)

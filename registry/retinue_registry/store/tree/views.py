@@ -1,4 +1,4 @@
-"""Rows, read back as the `Run` trees that users see."""
+"""Converts database rows into the `Run` trees that users see."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,41 +22,46 @@ _OF_TREE = select(RunRow).where(RunRow.root_id == bindparam("root_id"))
 
 
 def run_tree(session: Session, run_id: str, links: Links, most_items: int | None = None) -> Run:
-    """The run with all that is under it, or with only `most_items` of each long `for_each`."""
+    """Return a run with all its steps and descendants. `most_items` limits the items shown of each `for_each`."""
     return tree_under(session, run_state.read(session, run_id), links, most_items)
 
 
 def tree_under(session: Session, state: run_state.RunState, links: Links, most_items: int | None = None) -> Run:
-    row, tree, of_flows = state.run, state.tree, dict[str, dict[str, Any]]()
+    """Return the run in `state` with all its steps and descendants. `most_items` limits each `for_each`'s items."""
+    row, tree, flow_fields = state.run, state.tree, dict[str, dict[str, Any]]()
     if row.kind == "flow":
-        rows = [row, *_under_flow(session, row, tree, most_items, of_flows)]
+        rows = [row, *_rows_under_flow(session, row, tree, most_items, flow_fields)]
     elif row.parent_id:
-        rows = [row, *_with_descendants(session, col(RunRow.parent_id), [row.id])]
+        rows = [row, *_rows_with_descendants(session, col(RunRow.parent_id), [row.id])]
     else:
         rows = list(session.exec(_OF_TREE, params={"root_id": row.id})) if tree.runs else [row]
-    return _with_children(session, rows, [tree], links, of_flows)[row.id]
+    return _build_views(session, rows, [tree], links, flow_fields)[row.id]
 
 
-def _under_flow(
-    session: Session, flow: RunRow, tree: TreeRow, most_items: int | None, of_flows: dict[str, dict[str, Any]]
+def _rows_under_flow(
+    session: Session, flow: RunRow, tree: TreeRow, most_items: int | None, flow_fields: dict[str, dict[str, Any]]
 ) -> list[RunRow]:
-    """The runs that are shown under a flow. Its view's own fields, and its sub-flows', go into `of_flows`."""
+    """Return the rows of the runs to show under a flow.
+
+    Also add to `flow_fields`, by run id, the `Run` fields that are computed separately for this flow and its sub-flows.
+    """
     steps = StepViews(session, flow, most_items)
-    of_flows[flow.id] = {"steps": steps.top_level()}
+    flow_fields[flow.id] = {"steps": steps.top_level()}
     if steps.finished_items:
-        of_flows[flow.id]["tree_usage"] = _usage_under(session, flow, tree)
-        children = [one for one in _rows(session, col(RunRow.id), steps.child_ids) if one.parent_id == flow.id]
+        flow_fields[flow.id]["tree_usage"] = _usage_under(session, flow, tree)
+        children = [one for one in _rows_where_in(session, col(RunRow.id), steps.child_ids) if one.parent_id == flow.id]
     else:
-        children = _rows(session, col(RunRow.parent_id), [flow.id])
-    rows = children + _with_descendants(
+        children = _rows_where_in(session, col(RunRow.parent_id), [flow.id])
+    rows = children + _rows_with_descendants(
         session, col(RunRow.parent_id), [child.id for child in children if child.kind == "agent"]
     )
     for child in children:
-        rows += _under_flow(session, child, tree, most_items, of_flows) if child.kind == "flow" else []
+        rows += _rows_under_flow(session, child, tree, most_items, flow_fields) if child.kind == "flow" else []
     return rows
 
 
 def _usage_under(session: Session, run: RunRow, tree: TreeRow) -> Usage:
+    """Return the total usage of a run's descendants. For a root, return the usage of the whole tree."""
     if run.parent_id is None:
         return usage_of_tree(session, tree)
     members = session.exec(select(col(RunRow.usage), RunRow.ancestor_ids).where(RunRow.root_id == run.root_id))
@@ -64,12 +69,13 @@ def _usage_under(session: Session, run: RunRow, tree: TreeRow) -> Usage:
 
 
 def run_alone(session: Session, run_id: str, links: Links) -> Run:
-    """The run without its children and steps."""
+    """Return a run without its children and steps."""
     row = require(session, run_id)
-    return _alone(session, row, session.get_one(TreeRow, row.root_id), links)
+    return _view_alone(session, row, session.get_one(TreeRow, row.root_id), links)
 
 
-def _alone(session: Session, row: RunRow, tree: TreeRow, links: Links) -> Run:
+def _view_alone(session: Session, row: RunRow, tree: TreeRow, links: Links) -> Run:
+    """Convert a row into a `Run` without children or steps. A root still gets the usage of its whole tree."""
     run = _view(session, row, tree, [], links)
     return (
         run.model_copy(update={"tree_usage": usage_of_tree(session, tree)}) if tree.runs and not row.parent_id else run
@@ -77,23 +83,25 @@ def _alone(session: Session, row: RunRow, tree: TreeRow, links: Links) -> Run:
 
 
 def count_parts(session: Session, root_id: str) -> int:
-    """The number of runs under a root, and of their steps that have begun."""
+    """Return the number of runs under a root, plus the number of steps that have started in the tree's flows."""
     flows = select(RunRow.id).where(RunRow.root_id == root_id, RunRow.kind == "flow")
     begun = select(func.count()).where(col(StepRow.run_id).in_(flows), StepRow.status != StepStatus.WAITING.value)
     return session.exec(begun).one() + session.exec(select(func.count()).where(RunRow.root_id == root_id)).one() - 1
 
 
 def of_rows(session: Session, rows: Sequence[RunRow], links: Links, children: bool) -> list[Run]:
+    """Convert rows into `Run`s, in the same order. Include their descendants if `children` is true."""
     root_ids = {row.root_id for row in rows}
     trees = {tree.root_id: tree for tree in session.exec(select(TreeRow).where(col(TreeRow.root_id).in_(root_ids)))}
     if not children:
-        return [_alone(session, row, trees[row.root_id], links) for row in rows]
+        return [_view_alone(session, row, trees[row.root_id], links) for row in rows]
     members = session.exec(select(RunRow).where(col(RunRow.root_id).in_(root_ids)))
-    views = _with_children(session, members, trees.values(), links, {})
+    views = _build_views(session, members, trees.values(), links, {})
     return [views[row.id] for row in rows]
 
 
 def context_of(session: Session, run_id: str) -> RunContext:
+    """Return a run's input and scores, with its tree's user, budget and spending."""
     state = run_state.read(session, run_id)
     run, tree, root = state.run, state.tree, state.root
     return RunContext(
@@ -113,37 +121,41 @@ def context_of(session: Session, run_id: str) -> RunContext:
 
 
 def usage_of_tree(session: Session, tree: TreeRow) -> Usage:
+    """Return the total usage of a tree's runs, including the usage of the trees that it resumes."""
     return sum(session.exec(select(col(RunRow.usage)).where(RunRow.root_id == tree.root_id)), tree.usage_before)
 
 
 def require(session: Session, run_id: str) -> RunRow:
+    """Return a run's row. Raise `RetinueError` if the run does not exist."""
     if (row := lookups.find(session, RunRow, run_id)) is None:
         raise run_state.unknown_run(run_id)
     return row
 
 
-def _with_descendants(session: Session, column: Mapped[Any], ids: list[str]) -> list[RunRow]:
-    rows = _rows(session, column, ids)
-    return rows and [*rows, *_with_descendants(session, col(RunRow.parent_id), [row.id for row in rows])]
+def _rows_with_descendants(session: Session, column: Mapped[Any], ids: list[str]) -> list[RunRow]:
+    """Return the rows of the runs whose `column` has one of these ids, and the rows of all runs under them."""
+    rows = _rows_where_in(session, column, ids)
+    return rows and [*rows, *_rows_with_descendants(session, col(RunRow.parent_id), [row.id for row in rows])]
 
 
-def _rows(session: Session, column: Mapped[Any], ids: list[str]) -> list[RunRow]:
+def _rows_where_in(session: Session, column: Mapped[Any], ids: list[str]) -> list[RunRow]:
     return [row for batch in batches(ids) for row in session.exec(select(RunRow).where(column.in_(batch)))]
 
 
-def _with_children(
+def _build_views(
     session: Session,
     rows: Iterable[RunRow],
     trees: Iterable[TreeRow],
     links: Links,
-    of_flows: dict[str, dict[str, Any]],
+    flow_fields: dict[str, dict[str, Any]],
 ) -> dict[str, Run]:
+    """Convert rows into `Run`s, each with its children nested in it, and return them by id."""
     tree_of = {tree.root_id: tree for tree in trees}
     children: dict[str | None, list[Run]] = defaultdict(list)
     views: dict[str, Run] = {}
     for row in sorted(rows, key=attrgetter("number"), reverse=True):  # A child's view is built before its parent's.
         view = _view(session, row, tree_of[row.root_id], children[row.id][::-1], links)
-        views[row.id] = view.model_copy(update=of_flows[row.id]) if row.id in of_flows else view
+        views[row.id] = view.model_copy(update=flow_fields[row.id]) if row.id in flow_fields else view
         children[row.parent_id].append(views[row.id])
     return views
 
