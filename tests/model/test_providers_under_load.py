@@ -22,7 +22,7 @@ async def test_a_fallback_is_used_once_a_models_retries_are_spent(make_world, st
 
 @pytest.mark.parametrize("backlog", ["one agent's", "one tenant's, of many agents"])
 async def test_a_backlog_cannot_starve_live_traffic_at_a_limited_provider(world, monkeypatch, backlog):
-    monkeypatch.setattr("retinue_activities.app.fair_semaphore._MOST_IN_A_QUEUE", 4)
+    monkeypatch.setattr("retinue_activities.app.fair_semaphore._MAX_QUEUE_LENGTH", 4)
     world.app.limit_provider("openai-chat", concurrency=2)
     limit, answers = world.app._providers._limits["openai"], asyncio.Semaphore(0)
 

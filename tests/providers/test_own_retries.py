@@ -18,7 +18,7 @@ from pydantic_ai.messages import ModelRequest
 from retinue import ModelBinding, ModelSettings
 from retinue_activities.app.providers import Providers
 from retinue_activities.requests import model_requests
-from retinue_activities.requests.faults import fault_of_error
+from retinue_activities.requests.failures import failure_of_error
 from retinue_registry.common.limits import MESSAGE_BYTES
 
 # By provider: the variables for its endpoint and its key.
@@ -74,7 +74,7 @@ async def reason_of_one_request(providers, provider):
     request = model_requests.Request(model, [ModelRequest.user_text_prompt("Hello.")], "", ModelSettings())
     with pytest.raises(Exception, match=r"503|Down|larger than") as failure:
         await model_requests.send(request, None)
-    return fault_of_error(failure.value).reason
+    return failure_of_error(failure.value).reason
 
 
 @pytest.mark.parametrize("provider", VARIABLES)

@@ -1,4 +1,7 @@
-"""When a provider is asked to enforce the output schema. The schema is in the instructions either way."""
+"""Decides whether a provider can be asked to enforce the output schema.
+
+The schema is also in the model's instructions, whether or not the provider enforces it.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,37 +9,47 @@ from urllib.parse import urlsplit
 
 from pydantic_ai.models import Model
 
-# These enforce a schema only on the answer. A local server enforces it on every token, so that no tool can be called.
+# These hosts enforce a schema only on the final answer. A local server enforces it on every token, so the model cannot
+# call a tool.
 _HOSTS_WITH_TOOLS = ("api.openai.com", "api.anthropic.com")
-_KINDS = {"type", "$ref", "anyOf", "enum", "const"}
-_CANNOT_EXPRESS = {
+_TYPE_KEYWORDS = {"type", "$ref", "anyOf", "enum", "const"}
+_UNSUPPORTED_KEYWORDS = {
     *("patternProperties", "propertyNames", "unevaluatedProperties", "dependentSchemas", "dependentRequired"),
     *("allOf", "oneOf", "not", "if", "prefixItems", "contains", "$dynamicRef"),
 }
 
 
 def is_possible(model: Model, schema: Mapping[str, Any]) -> bool:
-    """Providers close every object, so a map would become one that allows only `{}`."""
+    """Return whether the model's provider can enforce this schema without changing its meaning.
+
+    For example, providers forbid extra properties in every object, so a schema for a map would allow only `{}`.
+    """
     has_object_at_root = schema.get("type") == "object"
     return bool(model.profile.get("supports_json_schema_output") and has_object_at_root and _is_expressible(schema))
 
 
 def leaves_tools_usable(model: Model) -> bool:
+    """Return whether the model can still call tools while its provider enforces an output schema."""
     return urlsplit(model.base_url or "").hostname in _HOSTS_WITH_TOOLS
 
 
 def _is_expressible(schema: object) -> bool:
-    if not isinstance(schema, Mapping) or _KINDS.isdisjoint(schema) or not _CANNOT_EXPRESS.isdisjoint(schema):
+    """Return whether a schema and all its subschemas use only the features that providers can enforce."""
+    if (
+        not isinstance(schema, Mapping)
+        or _TYPE_KEYWORDS.isdisjoint(schema)
+        or not _UNSUPPORTED_KEYWORDS.isdisjoint(schema)
+    ):
         return False
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     fields = schema.get("properties", {})
     is_open = not fields or schema.get("additionalProperties") not in (None, False)
     if "object" in types and (is_open or not fields.keys() >= set(schema.get("required", ()))):
         return False
-    return ("array" not in types or "items" in schema) and all(map(_is_expressible, _inside(schema)))
+    return ("array" not in types or "items" in schema) and all(map(_is_expressible, _subschemas(schema)))
 
 
-def _inside(schema: Mapping[str, Any]) -> Iterator[object]:
+def _subschemas(schema: Mapping[str, Any]) -> Iterator[object]:
     for keyword in ("properties", "$defs", "definitions"):
         yield from schema.get(keyword, {}).values()
     yield from schema.get("anyOf", ())

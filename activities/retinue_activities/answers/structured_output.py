@@ -1,4 +1,7 @@
-"""Asking for structured output in words, which works with every provider and any schema, and reading the answer."""
+"""Asks for structured output in the model's instructions, and extracts the JSON from the answer.
+
+Unlike a provider's own enforcement, this works with every provider and every schema.
+"""
 
 import json
 import re
@@ -9,18 +12,23 @@ from retinue_activities.answers import wrapped_json
 from retinue_registry.common import json_schemas, json_values, typed_json
 
 CORRECTIONS = 2
+"""How many times a run asks its model to correct an answer that does not match the schema."""
 
-_MOST_PIECES = 100
+_MAX_PIECES = 100
 _MEANT_AS_JSON = re.compile(r'[{\[\s]++"')
 _AMBIGUOUS = "It holds more than one JSON value"
 
 
 def instructions(schema: Mapping[str, Any]) -> str:
+    """Return the instructions that tell a model to answer with JSON that matches the schema."""
     return f"Your final answer must be JSON that fits this JSON Schema, and nothing else:\n{json_values.dumps(schema)}"
 
 
 def as_json(answer: str, schema: Mapping[str, Any]) -> str:
-    """The JSON in an answer. Raises a `ValueError` that says why it does not fit."""
+    """Return the one JSON value in a model's answer that matches the schema, as JSON text.
+
+    Raises `ValueError` if there is no such value or more than one. The error's message is written for the model.
+    """
     groups = _candidates(answer, schema)
     texts = [text for group in groups for text in group]
     problems = dict(zip(texts, json_schemas.mismatches(schema, list(map(json_values.loads, texts))), strict=True))
@@ -31,7 +39,10 @@ def as_json(answer: str, schema: Mapping[str, Any]) -> str:
 
 
 def _candidates(answer: str, schema: Mapping[str, Any]) -> list[list[str]]:
-    """The different JSON values in an answer, grouped by kind. A model that gives two objects has not chosen one."""
+    """Return the distinct JSON values in an answer, as texts, grouped by JSON type.
+
+    They are grouped because an answer with two objects is ambiguous, even if only one of them matches the schema.
+    """
     try:
         json_values.loads(answer)
     except ValueError as error:
@@ -39,7 +50,7 @@ def _candidates(answer: str, schema: Mapping[str, Any]) -> list[list[str]]:
     else:
         return [[answer]]
     pieces = list(dict.fromkeys(wrapped_json.pieces(answer)))
-    if len(pieces) > _MOST_PIECES:
+    if len(pieces) > _MAX_PIECES:
         raise ValueError(_AMBIGUOUS)
     kinds: dict[str, dict[str, str]] = {}
     for piece in pieces:
@@ -57,4 +68,5 @@ def _candidates(answer: str, schema: Mapping[str, Any]) -> list[list[str]]:
 
 
 def correction(problem: str) -> str:
+    """Return the message that tells a model what was wrong with its answer, and asks it to answer again."""
     return f"That answer does not fit the schema. {problem}. Answer again, with the JSON alone."

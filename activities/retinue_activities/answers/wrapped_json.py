@@ -1,4 +1,4 @@
-"""Finding JSON in what models put around it: prose, code fences, tags and reasoning. Nothing is ever repaired."""
+"""Finds JSON in a model's answer among prose, code fences, tags and reasoning. Invalid JSON is never repaired."""
 
 import re
 
@@ -7,7 +7,7 @@ _REASONING = "think|thinking|thought|reasoning|analysis|reflection|scratchpad"
 _IN_PROSE = re.compile(
     rf"(?P<reasoning><(?:{_REASONING})>|\[THINK\])"
     rf"|(?P<reasoning_end></(?:{_REASONING})>)"
-    # A footnote or a checkbox, unless it has its line or its fence to itself.
+    # `[1]` or `[ ]` is a footnote or a checkbox and is skipped, unless it starts a line or follows a fence or a tag.
     r"|(?<=[^\n`>])\[\d* ?\]"
     r"|(?P<bracket>[{\[])"
     # A number or a word in a sentence is not an answer, so a scalar has to stand alone.
@@ -19,7 +19,7 @@ _REASONING_END = re.compile(rf"</(?:{_REASONING})>|\[/THINK\]", re.IGNORECASE)
 
 
 def pieces(text: str) -> list[str]:
-    """The outermost parts of the text, outside its reasoning, that may be JSON."""
+    """Return the outermost pieces of the text that may be JSON values, ignoring the model's reasoning."""
     found: list[str] = []
     at = 0
     while match := _IN_PROSE.search(text, at):
@@ -27,7 +27,7 @@ def pieces(text: str) -> list[str]:
         if match["reasoning"]:
             end = _REASONING_END.search(text, at)
             at = end.end() if end else len(text)
-        elif match["reasoning_end"]:  # Some chat templates open the reasoning themselves.
+        elif match["reasoning_end"]:  # Some chat templates put the opening tag in the prompt.
             found.clear()
         elif match["bracket"]:
             at = _end_of_brackets(text, match.start())
@@ -38,7 +38,11 @@ def pieces(text: str) -> list[str]:
 
 
 def _end_of_brackets(text: str, start: int) -> int:
-    """Where the bracket at `start` closes. One that never does takes the rest, so no part of it passes for a whole."""
+    """Return the index just after the bracket that closes the bracket at `start`.
+
+    If the bracket is never closed, return the end of the text, so that a value inside truncated JSON is not mistaken
+    for the whole answer.
+    """
     depth = 0
     for token in _IN_BRACKETS.finditer(text, start):
         depth += bool(token["open"]) - bool(token["close"])

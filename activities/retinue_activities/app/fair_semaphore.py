@@ -1,4 +1,7 @@
-"""A semaphore that goes round the waiting tenants, and round each one's agents, so that no backlog starves another."""
+"""A semaphore that serves waiting tenants in rotation, and each tenant's agents in rotation.
+
+This keeps the backlog of one tenant or agent from starving the others.
+"""
 
 import asyncio
 import random
@@ -8,36 +11,37 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
-# A request that waits holds one of the worker's activity slots, and backlogs must not hold them all.
-_MOST_IN_A_QUEUE = 50
-_MOST_WAITING = 400
+# A waiting request occupies one of the worker's activity slots, so queues are limited to leave room for other work.
+_MAX_QUEUE_LENGTH = 50
+_MAX_WAITING = 400
 
-# Those turned away come back about twice as fast as places come free, within these bounds.
-_SHORTEST_SPACING_SECONDS = 0.02
-_LONGEST_ABSENCE_SECONDS = 60
+# Rejected requests are told to retry at about twice the rate at which slots become free, within these bounds.
+_MIN_RETRY_SPACING_SECONDS = 0.02
+_MAX_RETRY_DELAY_SECONDS = 60
 
 
 class QueueFull(Exception):
-    """Too many requests of this tenant and agent are waiting already."""
+    """Raised when too many requests of the same tenant and agent are already waiting."""
 
     def __init__(self, retry_after: timedelta) -> None:
         self.retry_after = retry_after
 
 
 class _Queue(deque[asyncio.Future[None]]):
-    last_return_at = 0.0
-    """When the last request that was turned away is to come back."""
+    last_retry_at = 0.0
+    """The time, on the monotonic clock, at which the last rejected request was told to retry."""
 
 
 class FairSemaphore:
     def __init__(self, value: int) -> None:
-        self._places = self._free = value
+        self._slots = self._free = value
         self._rotation: dict[str, dict[str, _Queue]] = {}
         self._waiting = 0
-        self._usual_hold_seconds = 1.0
+        self._average_hold_seconds = 1.0
 
     @asynccontextmanager
     async def acquire(self, tenant: str, agent: str) -> AsyncIterator[None]:
+        """Wait for a slot and hold it for the duration of the block. Raises `QueueFull` if too many are waiting."""
         if self._free:
             self._free -= 1
         else:
@@ -46,12 +50,12 @@ class FairSemaphore:
         try:
             yield
         finally:
-            self._usual_hold_seconds += (time.monotonic() - taken_at - self._usual_hold_seconds) / 10
+            self._average_hold_seconds += (time.monotonic() - taken_at - self._average_hold_seconds) / 10
             self._release()
 
     async def _wait(self, queue: _Queue) -> None:
-        if len(queue) >= (_MOST_IN_A_QUEUE if self._waiting < _MOST_WAITING else 1):
-            raise QueueFull(timedelta(seconds=self._absence_seconds(queue)))
+        if len(queue) >= (_MAX_QUEUE_LENGTH if self._waiting < _MAX_WAITING else 1):
+            raise QueueFull(timedelta(seconds=self._retry_delay_seconds(queue)))
         queue.append(granted := asyncio.get_running_loop().create_future())
         self._waiting += 1
         try:
@@ -61,18 +65,22 @@ class FairSemaphore:
                 self._release()
             raise
 
-    def _absence_seconds(self, queue: _Queue) -> float:
-        """Space the returns out. If a whole backlog asked again every few seconds, the worker would do little else."""
-        spacing, now = max(self._usual_hold_seconds / self._places / 2, _SHORTEST_SPACING_SECONDS), time.monotonic()
-        return_at = max(queue.last_return_at + spacing, now + 1)
-        if return_at > now + _LONGEST_ABSENCE_SECONDS:
-            return random.uniform(_LONGEST_ABSENCE_SECONDS / 2, _LONGEST_ABSENCE_SECONDS)
-        queue.last_return_at = return_at
-        return return_at - now
+    def _retry_delay_seconds(self, queue: _Queue) -> float:
+        """Return how many seconds a rejected request should wait before it tries again.
+
+        Retries are spread out, because a whole backlog that retried every few seconds would keep the worker busy.
+        """
+        spacing, now = max(self._average_hold_seconds / self._slots / 2, _MIN_RETRY_SPACING_SECONDS), time.monotonic()
+        retry_at = max(queue.last_retry_at + spacing, now + 1)
+        if retry_at > now + _MAX_RETRY_DELAY_SECONDS:
+            return random.uniform(_MAX_RETRY_DELAY_SECONDS / 2, _MAX_RETRY_DELAY_SECONDS)
+        queue.last_retry_at = retry_at
+        return retry_at - now
 
     def _release(self) -> None:
+        """Give a freed slot to the next waiting request in the rotation, or mark the slot as free if none waits."""
         while self._rotation:
-            # Whoever is served goes to the back.
+            # The tenant and the agent that are served move to the back of the rotation.
             queues = self._rotation.pop(tenant := next(iter(self._rotation)))
             queue = queues.pop(agent := next(iter(queues)))
             granted = queue.popleft()

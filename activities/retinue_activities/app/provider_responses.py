@@ -1,4 +1,4 @@
-"""A hook on the HTTP responses that a model gets, whichever SDK it uses."""
+"""Lets Retinue see each HTTP response that a model receives before its body is read, whichever SDK the model uses."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,25 +12,31 @@ if TYPE_CHECKING:
     import httpx2
     from pydantic_ai.models import Model
 
-_MOST_OBJECTS_SEARCHED = 2000
+_MAX_OBJECTS_SEARCHED = 2000
 
 _observer = ContextVar["Callable[[httpx2.Response], None] | None"]("provider_response_observer", default=None)
 
 
 def with_response_hook(model: "Model") -> "Model":
-    """Hook the clients of httpx or httpx2 that the model holds. Each SDK keeps its own in another private place."""
-    for held in _held_by(model):
+    """Add the response hook to every httpx or httpx2 client inside the model, and return the model.
+
+    The clients are found by searching the model's attributes, because each SDK keeps its client in a different place.
+    """
+    for held in _reachable_objects(model):
         if _is_http_client(held):
-            _hook(held)
+            _add_hook(held)
         elif hasattr(type(held), "_get_async_client") and "_get_async_client" not in vars(held):
             # Hugging Face's SDK makes its client at the first request.
-            held._get_async_client = partial(_hooked, held._get_async_client)
+            held._get_async_client = partial(_get_hooked_client, held._get_async_client)
     return model
 
 
 @contextmanager
 def observed_by(observer: "Callable[[httpx2.Response], None]") -> Iterator[None]:
-    """Show it each response in this context, before the body is read. Other uses of a shared client go unseen."""
+    """Call `observer` with each HTTP response that is received inside the block, before its body is read.
+
+    Responses that other tasks receive through the same client are not passed to the observer.
+    """
     token = _observer.set(observer)
     try:
         yield
@@ -47,25 +53,29 @@ def _is_http_client(held: object) -> bool:
     return any(kind.__name__ == "AsyncClient" and hasattr(kind, "event_hooks") for kind in type(held).__mro__)
 
 
-def _hook(client: "httpx2.AsyncClient") -> None:
+def _add_hook(client: "httpx2.AsyncClient") -> None:
     if _on_response not in (hooks := client.event_hooks["response"]):
-        hooks.insert(0, _on_response)  # Another hook may read the body.
+        hooks.insert(0, _on_response)  # This hook goes first, because another hook may read the body.
 
 
-async def _hooked(get_client: Callable[[], Awaitable[Any]]) -> Any:
+async def _get_hooked_client(get_client: Callable[[], Awaitable[Any]]) -> Any:
+    """Get an HTTP client from `get_client`, add the response hook to it, and return it."""
     if _is_http_client(client := await get_client()):
-        _hook(client)
+        _add_hook(client)
     return client
 
 
-def _held_by(model: "Model") -> Iterator[Any]:
-    """The objects in the model's attributes, nearest first. Properties are not read, since one may build a client."""
+def _reachable_objects(model: "Model") -> Iterator[Any]:
+    """Yield the objects that are reachable through the model's attributes, breadth first.
+
+    Properties are not read, because reading one may build a client.
+    """
     pending, seen = deque[Any]([model]), set[int]()
-    while pending and len(seen) < _MOST_OBJECTS_SEARCHED:
+    while pending and len(seen) < _MAX_OBJECTS_SEARCHED:
         if id(held := pending.popleft()) in seen or issubclass(type(held), type | ModuleType):
             continue
         seen.add(id(held))
         yield held
         pending += (
-            held[:_MOST_OBJECTS_SEARCHED] if type(held) in (list, tuple) else getattr(held, "__dict__", {}).values()
+            held[:_MAX_OBJECTS_SEARCHED] if type(held) in (list, tuple) else getattr(held, "__dict__", {}).values()
         )

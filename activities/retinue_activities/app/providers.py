@@ -1,4 +1,7 @@
-"""From a definition's `provider:model` to a Pydantic AI model. Keys and URLs come from the environment."""
+"""Builds the Pydantic AI model for a definition's `provider:model`, and holds providers' limits and prices.
+
+API keys and base URLs come from the environment.
+"""
 
 import asyncio
 import math
@@ -23,7 +26,8 @@ if TYPE_CHECKING:
 
 ProviderFactory = Callable[[str], "Model"]
 
-# Asking Pydantic AI about a name imports the provider's SDK, which takes seconds. These need no asking.
+# These providers are always installed. They are listed because asking Pydantic AI about a provider imports its SDK,
+# which takes seconds.
 _INCLUDED = [
     "openai",
     "openai-chat",
@@ -62,16 +66,16 @@ _CACHED_MODELS = 256
 
 @dataclass(frozen=True)
 class Price:
-    """US dollars for a million tokens."""
+    """A model's prices, in US dollars per million tokens."""
 
     input: float
     output: float
     cache_read: float | None = None
-    """The rate for input that is read from the provider's cache. It defaults to `input`, as `cache_write` does."""
+    """The price of input that is read from the provider's cache. Both cache prices default to `input`."""
     cache_write: float | None = None
 
     def of(self, usage: "RequestUsage") -> float:
-        """The cost of a response. Its input tokens include the cached ones."""
+        """Return the cost of a response in US dollars. `usage.input_tokens` includes the cached tokens."""
         cached = [(usage.cache_read_tokens, self.cache_read), (usage.cache_write_tokens, self.cache_write)]
         uncached = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
         cached_cost = sum(tokens * (self.input if rate is None else rate) for tokens, rate in cached)
@@ -79,6 +83,8 @@ class Price:
 
 
 class Providers:
+    """An app's added providers, concurrency limits and prices, and its cache of the models that it has built."""
+
     def __init__(self) -> None:
         self._factories: dict[str, ProviderFactory] = {}
         self._models: LRUCache[tuple[str, str], Model] = LRUCache(_CACHED_MODELS)
@@ -86,22 +92,26 @@ class Providers:
         self._prices: dict[str, Price] = {}
 
     def add(self, name: str, factory: ProviderFactory) -> None:
+        """Register a provider, whose `factory` builds a Pydantic AI model from a model's name."""
         if not name or ":" in name or not callable(factory):
-            message = "A provider needs a name without ':', and a function from a model's name to a model."
+            message = f"Cannot add the provider {name!r}. Give a name without ':', and a function that builds a model."
             raise RetinueError("invalid_provider", message)
         self._factories[name] = factory
 
     def limit(self, name: str, concurrency: int) -> None:
+        """Limit how many requests this process sends to a provider at once."""
         if not isinstance(concurrency, int) or concurrency < 1:
-            raise RetinueError("invalid_provider", "concurrency must be a whole number, 1 or more.")
+            raise RetinueError("invalid_provider", f"The concurrency of '{name}' must be a whole number, 1 or more.")
         self._limits[family_of(name)] = FairSemaphore(concurrency)
 
     def check_limits(self) -> None:
+        """Raise an error if a concurrency limit was set for a provider that is unknown or not installed."""
         for name in self._limits:
             if finding := self.check(name):
                 raise RetinueError(finding.code, f"app.limit_provider: {finding.message}")
 
     def acquire(self, binding: ModelBinding, tenant: str, agent: str) -> AbstractAsyncContextManager[None]:
+        """Return a context manager that waits for and holds a slot at the provider, if the provider is limited."""
         limit = self._limits.get(family_of(binding.provider))
         return limit.acquire(tenant, agent) if limit else nullcontext()
 
@@ -110,13 +120,17 @@ class Providers:
 
     def add_price(self, binding: ModelBinding, price: Price) -> None:
         if not all(0 <= dollars < math.inf for dollars in astuple(price) if dollars is not None):
-            raise RetinueError("invalid_provider", "A price is 0 or more, in US dollars for a million tokens.")
+            raise RetinueError(
+                "invalid_provider", f"The prices of {binding} must be 0 or more, in US dollars per million tokens."
+            )
         self._prices[str(binding)] = price
 
     def price(self, binding: ModelBinding) -> Price | None:
+        """Return the price that the app has set for a model with `add_price`, or `None`."""
         return self._prices.get(str(binding))
 
     def check(self, name: str) -> Finding | None:
+        """Return a finding if the provider is unknown or not installed, or else `None`."""
         if name in self._factories or name in _INCLUDED:
             return None
         if name in _EXTRAS:
@@ -140,12 +154,15 @@ class Providers:
         return None
 
     async def model(self, binding: ModelBinding, agent: str) -> "Model":
-        """The model for a binding. All agents share it, and so its connections. Only the test kit uses `agent`."""
+        """Return the Pydantic AI model for a binding, and build it on first use.
+
+        All agents share the model, and therefore its connections. Only the test kit's subclass uses `agent`.
+        """
         key = (binding.provider, binding.model)
         return self._models.get(key) or self._models.setdefault(key, await asyncio.to_thread(self._build, binding))
 
     def forget_models(self) -> None:
-        """Drop the models, whose connections belong to one event loop. The next worker may run on another."""
+        """Drop the cached models. Their connections belong to one event loop, and the next worker may use another."""
         self._models.clear()
 
     def _build(self, binding: ModelBinding) -> "Model":
@@ -158,19 +175,20 @@ class Providers:
             model = factory(binding.model) if factory else infer_model(str(binding), provider_factory=build_provider)
             return with_response_hook(without_own_retries(model))
         except Exception as error:
-            message = f"Cannot set up the model {binding}. {_advice(binding.provider, error)}"
+            message = f"Cannot set up the model {binding}. {_setup_advice(binding.provider, error)}"
             raise RetinueError("provider_not_configured", message) from error
 
 
 def family_of(provider: str) -> str:
-    """The name of a provider's account. OpenAI's protocols have a provider name each, and share one."""
+    """Return the name of the account that a provider uses. OpenAI's protocols have separate names, but one account."""
     return "openai" if provider in ("openai-chat", "openai-responses") else provider
 
 
-def _advice(provider: str, error: Exception) -> str:
+def _setup_advice(provider: str, error: Exception) -> str:
+    """Return advice on how to fix the error that building one of the provider's models raised."""
     from pydantic_ai.exceptions import UserError
 
-    # Pydantic AI's own message offers constructor arguments and a test model, which are no use here.
+    # Pydantic AI's own message suggests constructor arguments and a test model, which a definition cannot use.
     variable = _REQUIRED_VARIABLE.get(family_of(provider))
     if isinstance(error, UserError) and variable and not os.environ.get(variable):
         return f"Set the `{variable}` environment variable where the worker runs."

@@ -1,4 +1,4 @@
-"""The activity for one turn of the model. Each of Temporal's attempts is one attempt on one model."""
+"""The activity that runs one turn of a model. Each attempt of the activity is one attempt on one model."""
 
 import asyncio
 from dataclasses import replace
@@ -13,10 +13,10 @@ from retinue_activities.model import replies, turn_records
 from retinue_activities.model.asking import Asker
 from retinue_activities.model.exchanges import Exchanges
 from retinue_activities.model.summarizing import with_summary
-from retinue_activities.model.tool_offer import ToolOffer, make_offer
+from retinue_activities.model.tool_offer import ToolOffer, build_prompt_and_tools
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attempts import Attempt
-from retinue_activities.requests.faults import Fault
+from retinue_activities.requests.failures import Failure
 from retinue_activities.runtime.failures import halt, retry_through_outages, retryable
 from retinue_activities.runtime.handover import HandedOver
 from retinue_activities.runtime.implementing import implements
@@ -40,8 +40,9 @@ class ModelActivities:
 
     @implements(wire.CALL_MODEL)
     async def call_model(self, request: wire.TurnRequest) -> wire.Turn:
+        """Store the turn's new messages, ask the model, and return the calls or the answer that it gives."""
         attempts_per_model = self._installation.model_attempts
-        started = await self._database.write(turn_records.begin, request, attempts_per_model, self._histories)
+        started = await self._database.write(turn_records.start_turn, request, attempts_per_model, self._histories)
         if isinstance(started, Outcome):
             raise halt(started)
         supervisor, run = Supervisor(self._installation.monitor, started.state), started.state.run
@@ -49,7 +50,7 @@ class ModelActivities:
             with self._installation.handover.trying_others():
                 turn = (await supervisor.run(self._take_turn(started))).result()
         except HandedOver:
-            await self._database.write(turn_records.note_unsent)
+            await self._database.write(turn_records.uncount_request)
             raise
         if isinstance(turn, Outcome) or turn.answer is not None:
             self._histories.forget(run)
@@ -58,16 +59,20 @@ class ModelActivities:
         return turn
 
     async def _take_turn(self, started: StartedTurn) -> wire.Turn | Outcome:
-        offer = await make_offer(self._installation, started.agent, started.state.tree, started.output_schema)
+        """Ask the model and store its response. A response that is already stored is used without asking again."""
+        prompt = await build_prompt_and_tools(
+            self._installation, started.agent, started.state.tree, started.output_schema
+        )
         if started.response:
-            return await self._finish(started, offer, Exchange(started.agent.model, now(), started.response))
+            return await self._finish(started, prompt, Exchange(started.agent.model, now(), started.response))
         started = await self._with_history(started)
-        exchange = await self._asker.ask(started, offer)
-        if exchange.fault:
-            await self._retry_or_fail(started, exchange, exchange.fault)
-        return await asyncio.shield(detach(self._finish(started, offer, exchange)))
+        exchange = await self._asker.ask(started, prompt)
+        if exchange.failure:
+            await self._retry_or_fail(started, exchange, exchange.failure)
+        return await asyncio.shield(detach(self._finish(started, prompt, exchange)))
 
     async def _with_history(self, started: StartedTurn) -> StartedTurn:
+        """Return the turn with its history loaded up to the newest message, and cut to the agent's history limit."""
         history, run, limit = started.history, started.state.run, started.agent.history_limit
         if limit and limit.overflow == "summarize":
             return await with_summary(self._installation, started, limit)
@@ -76,37 +81,46 @@ class ModelActivities:
         self._histories.put(run, history := history.within(limit))
         return replace(started, history=history)
 
-    async def _finish(self, started: StartedTurn, offer: ToolOffer, exchange: Exchange) -> wire.Turn | Outcome:
+    async def _finish(self, started: StartedTurn, prompt: ToolOffer, exchange: Exchange) -> wire.Turn | Outcome:
+        """Parse and store the response, and return the workflow's next action or the outcome that ends the run."""
         response, run = exchange.response, started.state.run
         assert response
-        reply = await replies.read(response, started.response_id, run.root_id, offer, started.output_schema)
-        ending = await retry_through_outages(
-            lambda: self._database.write(turn_records.finish, started, exchange, reply)
+        reply = await replies.read(response, started.response_id, run.root_id, prompt, started.output_schema)
+        result = await retry_through_outages(
+            lambda: self._database.write(turn_records.finish_turn, started, exchange, reply)
         )
-        if isinstance(ending, ModelResponse):
-            return await self._finish(replace(started, response=ending), offer, Exchange(exchange.model, now(), ending))
-        if started.response is None and isinstance(ending, wire.Turn):
+        if isinstance(result, ModelResponse):
+            return await self._finish(
+                replace(started, response=result), prompt, Exchange(exchange.model, now(), result)
+            )
+        if started.response is None and isinstance(result, wire.Turn):
             self._histories.put(run, started.history.plus(started.response_id, response))
-        return ending
+        return result
 
-    async def _retry_or_fail(self, started: StartedTurn, exchange: Exchange, fault: Fault) -> NoReturn:
-        following = await self._following(started, fault)
-        await self._exchanges.record(turn_records.note_fault, started, exchange, is_final=following is None)
-        if following is None:
+    async def _retry_or_fail(self, started: StartedTurn, exchange: Exchange, failure: Failure) -> NoReturn:
+        """Record a failed request, and raise the error that makes Temporal retry the activity or that ends the run."""
+        retry = await self._next_attempt(started, failure)
+        await self._exchanges.record(turn_records.record_failure, started, exchange, is_final=retry is None)
+        if retry is None:
             if exchange.model != started.agent.model:
                 earlier = f"It was a fallback for {started.agent.model}, whose own failure is in the run's events"
-                fault = replace(fault, cause=f"{fault.cause.rstrip('.')}. {earlier}")
-            raise halt(fault.outcome(exchange.model, started.attempt.number_on_model))
-        await self._database.write(turn_records.note_retry, started, fault, *following)
-        raise retryable("model_error", fault.cause, following[1])
+                failure = replace(failure, cause=f"{failure.cause.rstrip('.')}. {earlier}")
+            raise halt(failure.outcome(exchange.model, started.attempt.number_on_model))
+        await self._database.write(turn_records.record_retry, started, failure, *retry)
+        raise retryable("model_error", failure.cause, retry[1])
 
-    async def _following(self, started: StartedTurn, fault: Fault) -> tuple[Attempt, timedelta] | None:
-        """The next attempt, and the pause before it. Fallbacks that this worker cannot set up are skipped."""
+    async def _next_attempt(self, started: StartedTurn, failure: Failure) -> tuple[Attempt, timedelta] | None:
+        """Return the next attempt and the pause before it, or `None` if the run has to fail.
+
+        Fallback models that this worker cannot set up are skipped.
+        """
         for binding in started.attempt.later_models:
             try:
                 await self._providers.model(binding, started.agent.name)
             except RetinueError as error:
-                logger.warning("A fallback of %r is skipped. %s", started.agent.name, error)
+                logger.warning(
+                    "A fallback model of the agent %r cannot be set up, so it is skipped. %s", started.agent.name, error
+                )
             else:
-                return started.attempt.after(fault, fallback=binding)
-        return started.attempt.after(fault, fallback=None)
+                return started.attempt.next_after(failure, fallback=binding)
+        return started.attempt.next_after(failure, fallback=None)

@@ -1,4 +1,8 @@
-"""Asking one model for a turn. What it refuses is asked again with less: no schema, fewer files, less text."""
+"""Asks one model for a turn's response.
+
+If the provider rejects the request, the request is sent again with less in it: without an enforced output schema,
+with fewer files, or with fewer messages.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +17,9 @@ from retinue_activities.model import sent_requests, turn_records
 from retinue_activities.model.exchanges import Exchanges
 from retinue_activities.model.tool_offer import ToolOffer
 from retinue_activities.model.turn import Exchange, StartedTurn
-from retinue_activities.requests.attachments import Attachments, Contents, names_files
+from retinue_activities.requests.attachments import Attachments, FileCache, mentions_files
 from retinue_activities.requests.attempts import Attempt
-from retinue_activities.requests.faults import Action, Reason
+from retinue_activities.requests.failures import Action, Reason
 from retinue_activities.requests.fitting import fit_transcript
 from retinue_activities.requests.live_text import LiveText, TextWriter
 from retinue_activities.requests.model_requests import Request
@@ -24,14 +28,15 @@ from retinue_activities.transcripts.overflow import Window
 from retinue_activities.transcripts.transcript import CORRECTION
 from retinue_registry.common.system import now
 
+# How many refused schemas a worker remembers, and for how long.
 _REFUSALS_KEPT, _REFUSAL_SECONDS = 1000, 3600
 
-_Test = Callable[[Attempt, Exchange], bool]
+_ShouldSimplify = Callable[[Attempt, Exchange], bool]
 
 
 @dataclass(frozen=True)
-class _Form:
-    """How a request is put."""
+class _Variant:
+    """The parts of a request that can be dropped if the provider rejects it: the enforced schema and the files."""
 
     is_native: bool
     attachments: Attachments | None
@@ -43,74 +48,94 @@ class Asker:
         self._database = installation.database
         self._exchanges = Exchanges(installation)
         self._text_writer = TextWriter(installation.database)
-        self._contents = Contents()
+        self._file_cache = FileCache()
         self._refused_schemas: TTLCache[tuple[str, int], bool] = TTLCache(_REFUSALS_KEPT, _REFUSAL_SECONDS)
 
-    async def ask(self, started: StartedTurn, offer: ToolOffer) -> Exchange:
+    async def ask(self, started: StartedTurn, prompt: ToolOffer) -> Exchange:
+        """Send the turn's request to the model of the current attempt, and return the last exchange with it."""
         binding = started.attempt.model
         model = await self._installation.providers.model(binding, started.agent.name)
         if not self._exchanges.can_price(started, binding, model):
             raise halt(turn_records.price_unknown(binding))
-        exchange = await self._in_any_window(started, model, offer, _may_be_for_its_form)
-        if _has_overflowed(exchange) and names_files(
-            started.history.messages
-        ):  # Then it is the files that are too much.
-            await self._exchanges.record(turn_records.note_fault, started, exchange)
-            exchange = await self._in_any_window(started, model, offer, lambda _, refused: _has_overflowed(refused))
+        exchange = await self._ask_with_trimming(started, model, prompt, _may_reject_schema_or_files)
+        if _has_overflowed(exchange) and mentions_files(started.history.messages):
+            # Leaving out messages was not enough, so the files must be what overflows the context window.
+            await self._exchanges.record(turn_records.record_failure, started, exchange)
+            exchange = await self._ask_with_trimming(
+                started, model, prompt, lambda _, refused: _has_overflowed(refused)
+            )
         return exchange
 
-    async def _in_any_window(self, started: StartedTurn, model: Model, offer: ToolOffer, tries_less: _Test) -> Exchange:
+    async def _ask_with_trimming(
+        self, started: StartedTurn, model: Model, prompt: ToolOffer, should_simplify: _ShouldSimplify
+    ) -> Exchange:
+        """Send the request, and after each context overflow send it again with about half as much history.
+
+        The size that worked is saved in the response's metadata, so that later turns start from that size.
+        """
         history = started.history.messages
         window = Window.of(history, f"{started.attempt.model} {started.state.run.definition_digest}")
         while True:
             if is_trimmed := (sent := window.fit(history)) is not history:
-                await self._database.write(turn_records.note_trimmed, started, len(sent))
-            tokens = window.known[window.key] if is_trimmed else None
-            exchange = await self._in_any_form(started, model, offer, sent, tokens, tries_less)
+                await self._database.write(turn_records.record_trimming, started, len(sent))
+            tokens = window.limits[window.key] if is_trimmed else None
+            exchange = await self._ask_with_variants(started, model, prompt, sent, tokens, should_simplify)
             if not _has_overflowed(exchange) or (narrower := window.narrowed(history)) is None:
                 window = window.widened() if is_trimmed else window
-                return replace(exchange, response=exchange.response and window.noted_on(exchange.response))
+                return replace(exchange, response=exchange.response and window.saved_on(exchange.response))
             window = narrower
-            await self._exchanges.record(turn_records.note_fault, started, exchange)
+            await self._exchanges.record(turn_records.record_failure, started, exchange)
 
-    async def _in_any_form(
+    async def _ask_with_variants(
         self,
         started: StartedTurn,
         model: Model,
-        offer: ToolOffer,
+        prompt: ToolOffer,
         sent: Sequence[ModelMessage],
         tokens: int | None,
-        tries_less: _Test,
+        should_simplify: _ShouldSimplify,
     ) -> Exchange:
+        """Send the messages, and try simpler variants of the request for as long as `should_simplify` returns true.
+
+        If a simpler variant succeeds, the schema or the files that it dropped are remembered as refused.
+        """
         files, lineage = None, started.state.tree.lineage
-        if names_files(sent):
+        if mentions_files(sent):
             files = await self._database.read(Attachments.read, lineage, sent, model)
-        form = first = _Form(self._is_native(started, model, offer), files)
-        exchange = await self._send(started, model, offer, sent, tokens, form)
-        for lesser in _lesser_forms(started, first, exchange):
-            if exchange.usage or not tries_less(started.attempt, exchange):  # What cost something is recorded first.
+        variant = first = _Variant(self._uses_native_output(started, model, prompt), files)
+        exchange = await self._send(started, model, prompt, sent, tokens, variant)
+        for simpler in _simpler_variants(started, first, exchange):
+            # An exchange that used tokens goes back to the caller, which charges it.
+            if exchange.usage or not should_simplify(started.attempt, exchange):
                 break
-            exchange = await self._send(started, model, offer, sent, tokens, form := lesser)
+            exchange = await self._send(started, model, prompt, sent, tokens, variant := simpler)
         if exchange.response is None:
             return exchange
-        if files and form.attachments and form.attachments is not files:
-            refused = sorted(form.attachments.left_out.keys() - files.left_out.keys())
-            await self._exchanges.record(turn_records.note_event, started, "files.refused", handles=refused)
-        elif form is not first:
+        if files and variant.attachments and variant.attachments is not files:
+            refused = sorted(variant.attachments.left_out.keys() - files.left_out.keys())
+            await self._exchanges.record(turn_records.add_event, started, "files.refused", handles=refused)
+        elif variant is not first:
             self._refused_schemas[_schema_key(started)] = True
         return (
-            replace(exchange, response=form.attachments.noted_on(exchange.response)) if form.attachments else exchange
+            replace(exchange, response=variant.attachments.saved_on(exchange.response))
+            if variant.attachments
+            else exchange
         )
 
-    def _is_native(self, started: StartedTurn, model: Model, offer: ToolOffer) -> bool:
-        """Where a schema would keep tools from being called, it is enforced only once an answer has not fit."""
+    def _uses_native_output(self, started: StartedTurn, model: Model, prompt: ToolOffer) -> bool:
+        """Return whether to ask the provider to enforce the output schema in this request.
+
+        Some providers cannot call tools while they enforce a schema. In `auto` mode, an agent with tools asks them to
+        enforce the schema only after an answer has failed validation.
+        """
         if started.output_schema is None or started.agent.output_mode != "auto":
             return started.output_schema is not None and started.agent.output_mode == "native"
-        if started.attempt.is_last_on_model and started.attempt.per_model > 1:  # The schema may be what fails it.
+        # The schema may have caused the earlier failures, so the model's last attempt goes without it.
+        if started.attempt.is_last_on_model and started.attempt.per_model > 1:
             return False
         is_correction = CORRECTION in (started.history.messages[-1].metadata or {})
         return (
-            (not offer.definitions or is_correction or native_output.leaves_tools_usable(model))
+            (not prompt.definitions or is_correction or native_output.leaves_tools_usable(model))
             and _schema_key(started) not in self._refused_schemas
             and native_output.is_possible(model, started.output_schema)
         )
@@ -119,53 +144,59 @@ class Asker:
         self,
         started: StartedTurn,
         model: Model,
-        offer: ToolOffer,
+        prompt: ToolOffer,
         sent: Sequence[ModelMessage],
         tokens: int | None,
-        form: _Form,
+        variant: _Variant,
     ) -> Exchange:
-        run, binding, files = started.state.run, started.attempt.model, form.attachments
-        if form.is_native and started.agent.output_mode == "auto" and not native_output.leaves_tools_usable(model):
-            offer = replace(offer, definitions=[])  # Some servers refuse tools beside a schema.
+        """Build one variant of the request, store its prompt and tools if they have changed, and send it."""
+        run, binding, files = started.state.run, started.attempt.model, variant.attachments
+        if variant.is_native and started.agent.output_mode == "auto" and not native_output.leaves_tools_usable(model):
+            prompt = replace(prompt, definitions=[])  # Some servers reject a request with both tools and a schema.
         extras = {
             "files": list(files.notes.values()) if files else None,
-            "output_mode": None if started.output_schema is None else "native" if form.is_native else "prompted",
+            "output_mode": None if started.output_schema is None else "native" if variant.is_native else "prompted",
             "summary": started.summary_id,
         }
-        kept = offer.as_json() | {name: value for name, value in extras.items() if value}
+        kept = prompt.as_json() | {name: value for name, value in extras.items() if value}
         envelope = sent_requests.Envelope(kept, started.attempt.model_index, model.system, tokens)
         if run.last_request != envelope.fingerprint:
-            await self._database.write(sent_requests.note, run, envelope)
+            await self._database.write(sent_requests.store, run, envelope)
             run.last_request = envelope.fingerprint
         watched = run.watched_until is not None and run.watched_until > now()
         live = LiveText(self._text_writer, run) if run.parent_id is None and (run.streams or watched) else None
-        async with self._contents.room_for(files.shown if files else []):
+        async with self._file_cache.limit_large_requests(files.shown if files else []):
             messages = fit_transcript(sent, model.system)
             if files:
-                messages = files.added_to(messages, await self._database.read(self._contents.read, files.shown))
-            schema = started.output_schema if form.is_native else None
-            request = Request(model, messages, offer.instructions, binding.settings, offer.definitions, schema)
+                messages = files.added_to(messages, await self._database.read(self._file_cache.read, files.shown))
+            schema = started.output_schema if variant.is_native else None
+            request = Request(model, messages, prompt.instructions, binding.settings, prompt.definitions, schema)
             return await self._exchanges.make(started, binding, request, live)
 
 
-def _lesser_forms(started: StartedTurn, form: _Form, refused: Exchange) -> Iterator[_Form]:
-    if form.is_native and started.agent.output_mode == "auto" and not _has_overflowed(refused):
-        yield (form := replace(form, is_native=False))
-    for fewer in form.attachments.with_less() if form.attachments else []:
-        yield replace(form, attachments=fewer)
+def _simpler_variants(started: StartedTurn, variant: _Variant, refused: Exchange) -> Iterator[_Variant]:
+    """Yield simpler variants of a rejected request: first without the enforced schema, then with fewer files."""
+    if variant.is_native and started.agent.output_mode == "auto" and not _has_overflowed(refused):
+        yield (variant := replace(variant, is_native=False))
+    for fewer in variant.attachments.with_fewer_files() if variant.attachments else []:
+        yield replace(variant, attachments=fewer)
 
 
 def _has_overflowed(exchange: Exchange) -> bool:
-    return exchange.fault is not None and exchange.fault.action is Action.TRIM
+    return exchange.failure is not None and exchange.failure.action is Action.TRIM
 
 
-def _may_be_for_its_form(attempt: Attempt, exchange: Exchange) -> bool:
-    """For what a model cannot take, OpenRouter answers 404, and llama.cpp 500, which is an outage until it lasts."""
-    if (fault := exchange.fault) is None:
+def _may_reject_schema_or_files(attempt: Attempt, exchange: Exchange) -> bool:
+    """Return whether the request may have failed because the model does not support its schema or its files.
+
+    Providers report this in different ways: OpenRouter answers 404, and llama.cpp answers 500. A 500 is treated as an
+    outage until the model's last attempt.
+    """
+    if (failure := exchange.failure) is None:
         return False
-    was_not_built = fault.reason is Reason.INVALID_RESPONSE and fault.action is Action.NEXT_MODEL
-    has_lasted = fault.status in (500, 501) and attempt.is_last_on_model
-    return was_not_built or has_lasted or fault.reason in (Reason.INVALID_REQUEST, Reason.MODEL_NOT_FOUND)
+    was_not_built = failure.reason is Reason.INVALID_RESPONSE and failure.action is Action.NEXT_MODEL
+    is_persistent = failure.status in (500, 501) and attempt.is_last_on_model
+    return was_not_built or is_persistent or failure.reason in (Reason.INVALID_REQUEST, Reason.MODEL_NOT_FOUND)
 
 
 def _schema_key(started: StartedTurn) -> tuple[str, int]:

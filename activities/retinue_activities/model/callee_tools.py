@@ -1,4 +1,7 @@
-"""The tools by which a model calls other agents. Models read the docstrings and descriptions here."""
+"""The tools with which a model calls other agents.
+
+The docstrings of the tool classes and the descriptions of their fields are sent to the model.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,30 +17,30 @@ from retinue_registry.records.runs import Text
 
 StoreText = Callable[[str], Text]
 
-_LONGEST_TASK_DESCRIPTION = 200
+_MAX_TASK_DESCRIPTION_LENGTH = 200
 
 
-def _not_blank(text: str) -> str:
+def _require_text(text: str) -> str:
     if not text.strip():
         raise ValueError("it is blank; say what the agent is to do")
     return text
 
 
-def _plausible(task_id: int) -> int:
+def _require_task_id_in_range(task_id: int) -> int:
     if not 0 <= task_id < 10**6:
         raise ValueError("there is no such task")
     return task_id
 
 
 _Message = Annotated[
-    str, AfterValidator(_not_blank), Field(description="The whole request. The agent sees nothing else.")
+    str, AfterValidator(_require_text), Field(description="The whole request. The agent sees nothing else.")
 ]
-_TaskId = Annotated[int, AfterValidator(_plausible)]
+_TaskId = Annotated[int, AfterValidator(_require_task_id_in_range)]
 
 
 @dataclass(frozen=True)
 class CallSite:
-    """What a call needs beside its arguments: its key, the agents that it may name, and a store for long texts."""
+    """The context of one call: its key, the agents that the model may call, and a function that stores long texts."""
 
     key: str
     callees: tuple[CallableAgentReference, ...]
@@ -45,9 +48,10 @@ class CallSite:
 
 
 class CalleeTool(BaseModel):
-    """The arguments of one of these tools."""
+    """The base class of the tools that call agents. A subclass's fields are the tool's arguments."""
 
     def to_call(self, site: CallSite) -> wire.Call:
+        """Convert the arguments into the instruction that the workflow carries out."""
         raise NotImplementedError
 
 
@@ -72,7 +76,7 @@ class StartTask(CalleeTool):
             return wire.BadCall(
                 problem=site.store_text(f"You cannot call '{self.agent_name}'. Your agents are: {names}.")
             )
-        description = clipped(self.description, _LONGEST_TASK_DESCRIPTION)
+        description = clipped(self.description, _MAX_TASK_DESCRIPTION_LENGTH)
         return wire.StartTask(key=site.key, agent=callee, input=site.store_text(self.input), description=description)
 
 
@@ -107,7 +111,7 @@ class ContinueTask(CalleeTool):
     """Send more text to a task that has ended. Its agent goes on with the same conversation."""
 
     task_id: _TaskId
-    text: Annotated[str, AfterValidator(_not_blank)]
+    text: Annotated[str, AfterValidator(_require_text)]
 
     def to_call(self, site: CallSite) -> wire.Call:
         return wire.ContinueTask(key=site.key, task_id=self.task_id, input=site.store_text(self.text))
@@ -133,6 +137,7 @@ BACKGROUND_TOOLS: dict[str, type[CalleeTool]] = {
 
 
 def background_instructions(descriptions: Mapping[CallableAgentReference, str]) -> str:
+    """Return the instructions that list a model's callees and explain how to start background tasks."""
     listing = "\n".join(
         f"- {callee.name}: {text}" if text else f"- {callee.name}" for callee, text in descriptions.items()
     )

@@ -1,4 +1,4 @@
-"""A run's exchange with a provider: waiting for a place in its queue, and judging and charging what comes back."""
+"""Sends one request to a provider: waits for a slot at the provider, checks the response, and works out its cost."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +13,7 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.model import turn_records
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests import model_requests
-from retinue_activities.requests.faults import Fault, Reason, fault_of_error, fault_of_reply
+from retinue_activities.requests.failures import Failure, Reason, failure_of_error, failure_of_reply
 from retinue_activities.requests.live_text import LiveText
 from retinue_activities.runtime.failures import halt, retry_through_outages, retryable
 from retinue_activities.runtime.user_code import detach
@@ -31,20 +31,25 @@ class Exchanges:
         self._providers = installation.providers
 
     def can_price(self, started: StartedTurn, binding: ModelBinding, model: Model) -> bool:
-        """False if the tree needs a price, and the model has none."""
+        """Return `False` if the budget or a quota limits cost and the model's price is unknown, and else `True`."""
         return not started.needs_price or bool(self._providers.price(binding) or model_requests.has_price(model))
 
     async def make(
         self, started: StartedTurn, binding: ModelBinding, request: model_requests.Request, live: LiveText | None = None
     ) -> Exchange:
-        async with self._place_at_provider(started, binding):
+        """Wait for a slot at the provider, send the request, and return the response or the failure."""
+        async with self._provider_slot(started, binding):
             exchange = await self._send(binding, request, live)
-            if self._queues_under_quota(started, binding):  # The next in line has to see this charge.
+            # Charge before the slot is released, so that the next request's quota check includes this one.
+            if self._may_queue_under_quota(started, binding):
                 await self.record(turn_records.charge, started, exchange)
         return exchange
 
     async def record(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A response that has arrived is charged, even if this attempt is given up before the database is back."""
+        """Run `work` in a write transaction that outlasts both a database outage and the activity's cancellation.
+
+        A response that has arrived must be charged, even if Temporal gives up on this attempt in the meantime.
+        """
         return await asyncio.shield(detach(retry_through_outages(lambda: self._database.write(work, *args, **kwargs))))
 
     async def _send(self, binding: ModelBinding, request: model_requests.Request, live: LiveText | None) -> Exchange:
@@ -52,27 +57,37 @@ class Exchanges:
         try:
             response = await model_requests.send(request, live)
         except Exception as error:
-            return Exchange(binding, sent_at, None, fault=fault_of_error(error))
+            return Exchange(binding, sent_at, None, failure=failure_of_error(error))
         usage = model_requests.usage_of(request.model, response, self._providers.price(binding))
         try:
             transcript.serialize(response := transcript.well_formed(response))
         except (ValueError, RecursionError) as error:
-            fault = Fault.of(Reason.INVALID_RESPONSE, f"the reply cannot be stored: {error}")
-            return Exchange(binding, sent_at, None, usage, fault)
-        return Exchange(binding, sent_at, response, usage, fault_of_reply(response), live.streamed_text if live else "")
+            failure = Failure.of(Reason.INVALID_RESPONSE, f"the reply cannot be stored: {error}")
+            return Exchange(binding, sent_at, None, usage, failure)
+        return Exchange(
+            binding, sent_at, response, usage, failure_of_reply(response), live.streamed_text if live else ""
+        )
 
-    def _queues_under_quota(self, started: StartedTurn, binding: ModelBinding) -> bool:
+    def _may_queue_under_quota(self, started: StartedTurn, binding: ModelBinding) -> bool:
+        """Return whether the request is subject to a quota and may also have to queue for a slot at its provider."""
         return bool(started.quotas) and self._providers.is_limited(binding)
 
     @asynccontextmanager
-    async def _place_at_provider(self, started: StartedTurn, binding: ModelBinding) -> AsyncIterator[None]:
+    async def _provider_slot(self, started: StartedTurn, binding: ModelBinding) -> AsyncIterator[None]:
+        """Hold one of the provider's concurrency slots for the duration of the block.
+
+        Quotas are checked again after the wait, because other requests may have used them up. If the provider's queue
+        is full, the activity fails, and Temporal retries it later.
+        """
         state = started.state
         try:
             async with self._providers.acquire(binding, state.tree.tenant, state.root.name):
-                may_have_waited = self._queues_under_quota(started, binding)
+                may_have_waited = self._may_queue_under_quota(started, binding)
                 if may_have_waited and (outcome := await self._database.read(turn_records.over_quota, state.tree)):
                     raise halt(outcome)
                 yield
         except QueueFull as full:
-            await self._database.write(turn_records.note_unsent)
-            raise retryable("provider_busy", f"Waiting for a place at {binding.provider}.", full.retry_after) from None
+            await self._database.write(turn_records.uncount_request)
+            raise retryable(
+                "provider_busy", f"Waiting for a free slot at the provider {binding.provider}.", full.retry_after
+            ) from None

@@ -1,4 +1,4 @@
-"""What a usable reply asks of the workflow: to make calls, to have its answer corrected, or to end with it."""
+"""Reads a model's response as the workflow's next action: make calls, ask for a corrected answer, or end the run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,36 +22,47 @@ _CUT_OFF = wire.BadCall(
 )
 _LISTED_TWICE = wire.BadCall(problem="The tasks can be listed once in a turn.")
 
-
+# A response up to this size is parsed on the event loop.
 _QUICK_PARTS, _QUICK_TOKENS = 10, 5000
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A response that has been read. That can take long, so it comes before the transaction which stores it."""
+    """A response that has been parsed and validated.
+
+    Parsing can be slow, so it is done before the transaction that stores the response.
+    """
 
     turn: wire.Turn
     long_texts: texts.Unsaved
-    misfit: str | None = None
-    """Why the answer does not fit the output schema."""
+    schema_error: str | None = None
+    """Why the answer does not match the output schema, or `None` if it matches."""
 
-    def take(self, session: Session, run: RunRow, *, is_new: bool) -> wire.Turn | Outcome:
-        """`is_new` is False for a response that an earlier attempt has taken, so that a misfit counts once."""
-        run.invalid_answers += is_new and self.misfit is not None
-        if self.misfit is not None and run.invalid_answers > structured_output.CORRECTIONS:
-            message = f"None of {run.invalid_answers} answers fit the output schema. The last: {self.misfit}."
+    def accept(self, session: Session, run: RunRow, *, is_new: bool) -> wire.Turn | Outcome:
+        """Save the reply's long texts and return the workflow's next action, or fail after too many bad answers.
+
+        `is_new` is false if an earlier attempt has already accepted this response, so an invalid answer counts once.
+        """
+        run.invalid_answers += is_new and self.schema_error is not None
+        if self.schema_error is not None and run.invalid_answers > structured_output.CORRECTIONS:
+            message = f"None of {run.invalid_answers} answers fit the output schema. The last: {self.schema_error}."
             return Outcome.failed("output_invalid", message)
         self.long_texts.save(session)
         return self.turn
 
 
 async def read(
-    response: ModelResponse, response_id: str, root_id: str, offer: ToolOffer, schema: Mapping[str, Any] | None
+    response: ModelResponse, response_id: str, root_id: str, prompt: ToolOffer, schema: Mapping[str, Any] | None
 ) -> Reply:
+    """Parse a response into tool calls or an answer, and validate an answer against the output schema.
+
+    A large response, or any response that has a schema, is parsed in a thread, so that the event loop is not blocked.
+    """
+
     def read_now() -> Reply:
         long_texts = texts.Unsaved(root_id)
         if response.tool_calls:
-            return Reply(_calls_of(response, response_id, offer, long_texts.put), long_texts)
+            return Reply(_calls_of(response, response_id, prompt, long_texts.put), long_texts)
         return _answer_of(response.text or "", schema, long_texts)
 
     if schema is None and len(response.parts) <= _QUICK_PARTS and estimate_tokens([response]) <= _QUICK_TOKENS:
@@ -60,21 +71,24 @@ async def read(
     return reply
 
 
-def _calls_of(response: ModelResponse, response_id: str, offer: ToolOffer, store_text: StoreText) -> wire.Turn:
+def _calls_of(response: ModelResponse, response_id: str, prompt: ToolOffer, store_text: StoreText) -> wire.Turn:
+    """Convert a response's tool calls into instructions for the workflow, and refuse the calls that must not run."""
     calls = [
-        offer.interpret(part, messages.call_key(response_id, at), store_text)
+        prompt.interpret(part, messages.call_key(response_id, at), store_text)
         for at, part in enumerate(response.tool_calls)
     ]
-    # Arguments that were cut off can still be valid: nothing at all is, and some providers close the braces.
+    # The last call may have been cut off and still look valid: empty arguments are valid, and some providers close
+    # the open braces.
     if response.finish_reason == "length":
         calls[-1] = _CUT_OFF
-    # The list of tasks can be long, and it crosses Temporal whole.
+    # The list of tasks can be long and is stored in Temporal's history in full, so a turn may ask for it only once.
     for at in [at for at, call in enumerate(calls) if isinstance(call, wire.ListTasks)][1:]:
         calls[at] = _LISTED_TWICE
     return wire.Turn(calls=calls)
 
 
 def _answer_of(text: str, schema: Mapping[str, Any] | None, long_texts: texts.Unsaved) -> Reply:
+    """Return the text as the run's answer, or as a request for a correction if it does not match the schema."""
     if schema is None:
         return Reply(wire.Turn(answer=long_texts.put(text)), long_texts)
     try:

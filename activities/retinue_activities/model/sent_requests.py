@@ -1,4 +1,8 @@
-"""What a model was sent. The messages are not kept twice: they are cut from the transcript again, by the same rules."""
+"""Stores what a model was sent in each turn, and reads it back.
+
+A request's messages are not stored a second time. They are rebuilt from the transcript, by the code that chose them for
+the request.
+"""
 
 import hashlib
 import json
@@ -8,7 +12,7 @@ from typing import Any
 
 from sqlmodel import Session
 
-from retinue_activities.model.tool_offer import fill_in
+from retinue_activities.model.tool_offer import render_instructions
 from retinue_activities.requests.fitting import fit_transcript
 from retinue_activities.runtime import current_run
 from retinue_activities.transcripts import summaries, transcript
@@ -29,32 +33,35 @@ _OF_FIRST_RELEASE = (
 
 @dataclass(frozen=True)
 class Envelope:
-    """All of a request but its messages."""
+    """Everything about a request to a model except its messages."""
 
-    offer: dict[str, Any]
+    prompt_and_tools: dict[str, Any]
     model_index: int
     provider: str
     window_tokens: int | None
 
     @cached_property
-    def offer_hash(self) -> str:
-        return hashlib.sha256(json.dumps(self.offer).encode()).hexdigest()[:32]
+    def prompt_hash(self) -> str:
+        return hashlib.sha256(json.dumps(self.prompt_and_tools).encode()).hexdigest()[:32]
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.offer_hash} {self.model_index} {self.provider} {self.window_tokens}"
+        """Return a string that changes whenever the envelope does, so that an unchanged envelope is stored once."""
+        return f"{self.prompt_hash} {self.model_index} {self.provider} {self.window_tokens}"
 
 
-def note(session: Session, started_as: RunRow, envelope: Envelope) -> None:
+def store(session: Session, started_as: RunRow, envelope: Envelope) -> None:
+    """Store a request's envelope, unless the run has ended or advanced since `started_as` was read."""
     state = current_run.lock(session)
     run = state.run
     if not state.has_ended and (run.head, run.turn) == (started_as.head, started_as.turn):
         fields = {name: getattr(envelope, name) for name in ("model_index", "provider", "window_tokens")}
-        requests.put(session, run, envelope.offer, envelope.offer_hash, **fields)
+        requests.put(session, run, envelope.prompt_and_tools, envelope.prompt_hash, **fields)
         run.last_request = envelope.fingerprint
 
 
 def read(session: Session, run_id: str, turn: int | None) -> SentRequest:
+    """Rebuild the request that a run sent to its model in the given turn, or by default in its last turn."""
     state = run_state.read(session, run_id)
     turn, head = transcript.turn_of(session, state.run, turn)
     agent = runs.agent_of(session, state.run)
@@ -67,12 +74,17 @@ def read(session: Session, run_id: str, turn: int | None) -> SentRequest:
         model, history = agent.models[request.model_index], fit_transcript(window.fit(history), request.provider)
     else:
         model = _model_that_answered(session, run_id, turn, agent)
-        fields = {"instructions": fill_in(agent.instructions, state.tree), "tools": None, "note": _OF_FIRST_RELEASE}
+        fields = {
+            "instructions": render_instructions(agent.instructions, state.tree),
+            "tools": None,
+            "note": _OF_FIRST_RELEASE,
+        }
     settings = model.settings.model_dump(mode="json", exclude_none=True)
     return SentRequest(turn=turn, model=str(model), settings=settings, messages=transcript.entries(history), **fields)
 
 
 def _model_that_answered(session: Session, run_id: str, turn: int, agent: AgentDefinition) -> ModelBinding:
+    """Return the model that the run's events name for a turn's response, or else the agent's first model."""
     responses = events.newest_of(session, [run_id], ["model.responded"], agent.max_turns)
     names = [event.details["model"] for event in responses if event.details.get("turn") == turn]
     return next((model for model in agent.models if str(model) in names), agent.model)

@@ -1,4 +1,7 @@
-"""`overflow: summarize`: having a model write the summaries that `transcripts/summaries.py` reads."""
+"""Asks a model to summarize old messages, for agents with `overflow: summarize`.
+
+`transcripts/summaries.py` chooses the messages to summarize, and reads the stored summaries.
+"""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -10,14 +13,14 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.model import turn_records
 from retinue_activities.model.exchanges import Exchanges
 from retinue_activities.model.turn import Exchange, StartedTurn
-from retinue_activities.requests.faults import Action, Fault, Reason
+from retinue_activities.requests.failures import Action, Failure, Reason
 from retinue_activities.requests.model_requests import Request
 from retinue_activities.runtime.failures import halt
 from retinue_activities.runtime.log import logger
 from retinue_activities.transcripts import summaries
 from retinue_activities.transcripts.history import History
 from retinue_activities.transcripts.history_limit import estimate_tokens
-from retinue_activities.transcripts.summaries import Stretch
+from retinue_activities.transcripts.summaries import Segment
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.definitions.agents import HistoryLimit
 from retinue_registry.records.runs import Outcome
@@ -26,11 +29,12 @@ from retinue_registry.store.sql.tables import SummaryRow
 from retinue_registry.store.tree import events
 
 SUMMARIZER = "summarizer"
-"""The name under which the test kit finds a script for summaries."""
+"""The agent name under which the test kit looks up the script that writes summaries."""
 
-_MOST_IN_A_TURN = 5  # A backlog, as when the option is new, is worked off over several turns.
-_SHORTEST_STRETCH_TOKENS = 100
-_TIMEOUT = timedelta(minutes=2)  # Someone is waiting for the turn.
+# A long backlog of messages, such as when the option has just been turned on, is summarized over several turns.
+_MAX_SUMMARIES_PER_TURN = 5
+_MIN_SEGMENT_TOKENS = 100
+_TIMEOUT = timedelta(minutes=2)  # Shorter than a model's default timeout, because the turn waits for the summary.
 _INSTRUCTIONS = (
     "Summarize the conversation below for the assistant in it, who will see only your summary and what was said later. "
     "Carry over the earlier summary, if there is one. Keep names, numbers, ids and files' handles exactly; and what "
@@ -40,17 +44,22 @@ _INSTRUCTIONS = (
 
 
 async def with_summary(installation: Installation, started: StartedTurn, limit: HistoryLimit) -> StartedTurn:
-    """The turn with its history. What cannot be summarized now is left out of this turn, and stays due."""
+    """Summarize the messages that exceed the history limit, and return the turn with the history to send.
+
+    If a summary cannot be made now, its messages are left out of this turn, and a later turn tries again.
+    """
     run, exchanges = started.state.run, Exchanges(installation)
     tail = await installation.database.read(summaries.load, run.head)
-    made, most_tokens = 0, limit.tokens or summaries.STRETCH_TOKENS
-    while made < _MOST_IN_A_TURN and (stretch := tail.due(limit, most_tokens)):
-        if (fault := await _summarize(installation, exchanges, started, limit, stretch)) is None:
+    made, max_tokens = 0, limit.tokens or summaries.SEGMENT_TOKENS
+    while made < _MAX_SUMMARIES_PER_TURN and (segment := tail.next_segment(limit, max_tokens)):
+        if (failure := await _summarize(installation, exchanges, started, limit, segment)) is None:
             made, tail = made + 1, await installation.database.read(summaries.load, run.head)
-        elif fault.action is Action.TRIM and most_tokens > _SHORTEST_STRETCH_TOKENS:
-            most_tokens = min(most_tokens, estimate_tokens(stretch.messages)) // 2
+        elif failure.action is Action.TRIM and max_tokens > _MIN_SEGMENT_TOKENS:
+            max_tokens = min(max_tokens, estimate_tokens(segment.messages)) // 2
         else:
-            logger.warning("The run %r is trimmed for a turn, since no summary could be made: %s", run.id, fault.cause)
+            logger.warning(
+                "The run %r omits old messages in this turn, because no summary was made: %s", run.id, failure.cause
+            )
             break
     sent, is_trimmed = tail.within(limit)
     history = replace(History().plus(run.head, *sent), is_trimmed=is_trimmed)
@@ -58,38 +67,45 @@ async def with_summary(installation: Installation, started: StartedTurn, limit: 
 
 
 async def _summarize(
-    installation: Installation, exchanges: Exchanges, started: StartedTurn, limit: HistoryLimit, stretch: Stretch
-) -> Fault | None:
-    binding, tokens = limit.model or started.attempt.model, summaries.most_tokens(limit)
+    installation: Installation, exchanges: Exchanges, started: StartedTurn, limit: HistoryLimit, segment: Segment
+) -> Failure | None:
+    """Ask the model to summarize a segment, and store the summary. Return the failure if no summary was made."""
+    binding, tokens = limit.model or started.attempt.model, summaries.max_summary_tokens(limit)
     try:
         model = await installation.providers.model(binding, SUMMARIZER)
     except RetinueError as error:
-        return Fault.of(Reason.MODEL_NOT_FOUND, error.message)
+        return Failure.of(Reason.MODEL_NOT_FOUND, error.message)
     if not exchanges.can_price(started, binding, model):
-        return Fault.of(Reason.QUOTA, f"the budget has a max_cost, and the cost of {binding} is unknown")
+        return Failure.of(Reason.QUOTA, f"the budget has a max_cost, and the cost of {binding} is unknown")
     settings = binding.settings.model_copy(update={"timeout": binding.settings.timeout or _TIMEOUT})
     instructions = _INSTRUCTIONS.format(words=max(min(tokens, settings.max_tokens or tokens) // 3, 10))
-    request = Request(model, [ModelRequest([UserPromptPart(stretch.text)])], instructions, settings)
+    request = Request(model, [ModelRequest([UserPromptPart(segment.text)])], instructions, settings)
     exchange = await exchanges.make(started, binding, request)
-    fault = exchange.fault or _fault_of_summary(exchange.response)
-    text = "" if fault or not exchange.response else summaries.cut_to(str(exchange.response.text).strip(), tokens)
-    if stop := await exchanges.record(_store, started, exchange, stretch, text):
+    failure = exchange.failure or _failure_of_summary(exchange.response)
+    text = "" if failure or not exchange.response else summaries.truncate(str(exchange.response.text).strip(), tokens)
+    if stop := await exchanges.record(_store_summary, started, exchange, segment, text):
         raise halt(stop)
-    return fault
+    return failure
 
 
-def _fault_of_summary(response: ModelResponse | None) -> Fault | None:
+def _failure_of_summary(response: ModelResponse | None) -> Failure | None:
+    """Return why a response cannot be used as a summary, or `None` if it can be used."""
     if response and response.finish_reason == "length":
-        return Fault.of(Reason.MAX_TOKENS, "it was cut off. Raise its model's max_tokens")
-    return None if response and (response.text or "").strip() else Fault.of(Reason.EMPTY, "it had no text")
+        return Failure.of(Reason.MAX_TOKENS, "the summary was cut off. Raise its model's max_tokens")
+    return None if response and (response.text or "").strip() else Failure.of(Reason.EMPTY, "the summary had no text")
 
 
-def _store(session: Session, started: StartedTurn, exchange: Exchange, stretch: Stretch, text: str) -> Outcome | None:
-    """The charge and the summary go together, so a crash repeats neither. Returns why the run may not go on."""
+def _store_summary(
+    session: Session, started: StartedTurn, exchange: Exchange, segment: Segment, text: str
+) -> Outcome | None:
+    """Store a summary and charge its cost. Return the outcome that must end the run, if there is one.
+
+    Both writes are in one transaction, so that after a crash the summary is neither made nor charged twice.
+    """
     state = turn_records.charge(session, started, exchange)
-    run, row = state.run, {"message_id": stretch.last_id, "text": text, "question": stretch.open_question}
+    run, row = state.run, {"message_id": segment.last_id, "text": text, "question": segment.open_question}
     turn_records.observe(session, run, exchange)
     if text and not state.has_ended and inserts.insert_if_absent(session, SummaryRow, root_id=run.root_id, **row):
-        details = {"model": str(exchange.model), "turn": run.turn, "messages": len(stretch.messages)}
+        details = {"model": str(exchange.model), "turn": run.turn, "messages": len(segment.messages)}
         events.add(session, run, "history.summarized", **details, **dict(exchange.usage or {}))
     return state.why_no_new_work

@@ -1,4 +1,4 @@
-"""What a model is offered on a turn, and what its calls mean: tools, and callees in either call mode."""
+"""Builds the prompt and tools that a model gets in a turn, and interprets the model's calls to those tools."""
 
 import functools
 from collections.abc import Mapping
@@ -34,51 +34,68 @@ from retinue_registry.store.sql.tables import TreeRow
 
 @dataclass(frozen=True)
 class ToolOffer:
+    """The instructions and tools that a model gets in one turn, including the tools that call other agents."""
+
     instructions: str
     definitions: list[ToolDefinition]
-    """The tools, under names that every provider takes."""
-    _own_names: Mapping[str, str]
-    """By the name on offer: the tool's own, which a model may use too."""
+    """The tools' definitions, under names that every provider accepts."""
+    _registered_names: Mapping[str, str]
+    """Maps the name that is sent to the provider to the tool's registered name. A model may call either name."""
     _tools: Mapping[str, Tool]
     _callee_tools: Mapping[str, tuple[type[CalleeTool], tuple[CallableAgentReference, ...]]]
 
     def as_json(self) -> dict[str, Any]:
-        """What is kept of it. An MCP server's tool also has its own name, under `mcp`."""
+        """Return the instructions and tools in the form in which a sent request is stored.
+
+        The entry of an MCP server's tool also has the tool's registered name, under the key `mcp`.
+        """
         tools = []
-        for one in self.definitions:
-            tool = self._tools.get(self._own_names[one.name])
-            fields = {"name": one.name, "description": one.description or "", "parameters": one.parameters_json_schema}
+        for definition in self.definitions:
+            tool = self._tools.get(self._registered_names[definition.name])
+            fields = {
+                "name": definition.name,
+                "description": definition.description or "",
+                "parameters": definition.parameters_json_schema,
+            }
             tools.append(fields | ({"mcp": tool.name} if tool and "." in tool.name else {}))
         return {"instructions": self.instructions, "tools": tools}
 
     def interpret(self, part: ToolCallPart, key: str, store_text: StoreText) -> wire.Call:
-        """Turn one of the model's calls into what the workflow is to do."""
-        name, args = self._own_names.get(part.tool_name, part.tool_name), raw_arguments(part)
+        """Convert a tool call of the model into the instruction that the workflow carries out.
+
+        An unknown tool, or invalid arguments for a callee, give a `BadCall`, whose text goes back to the model.
+        """
+        name, args = self._registered_names.get(part.tool_name, part.tool_name), raw_arguments(part)
         if tool := self._tools.get(name):
             return wire.ToolCall(key=key, name=tool.name, args=store_text(args), timeout=tool.timeout, local=tool.local)
         if name not in self._callee_tools:
             nearest = did_you_mean(name, [definition.name for definition in self.definitions])
             return wire.BadCall(problem=store_text(f"There is no tool named '{name}'.{nearest}"))
-        request, callees = self._callee_tools[name]
+        tool_class, callees = self._callee_tools[name]
         try:
-            return request.model_validate_json(args).to_call(CallSite(key, callees, store_text))
+            return tool_class.model_validate_json(args).to_call(CallSite(key, callees, store_text))
         except ValidationError as error:
             return wire.BadCall(problem=store_text(describe_invalid(name, error)))
 
 
-async def make_offer(
+async def build_prompt_and_tools(
     installation: Installation, agent: AgentDefinition, tree: TreeRow, output_schema: Mapping[str, Any] | None
 ) -> ToolOffer:
-    """Build a turn's offer. Each turn has its own, since callees' descriptions and MCP servers' tools can change."""
+    """Build the instructions and tools for one turn of an agent.
+
+    They are built again for each turn, because callees' descriptions and MCP servers' tools can change during a run.
+    """
     registry = await installation.tools_for(tree, agent.tools)
     tools = await registry.offered(agent.tools)
     definitions: list[ToolDefinition] = []
     callee_tools: dict[str, tuple[type[CalleeTool], tuple[CallableAgentReference, ...]]] = {}
-    instructions = fill_in(agent.instructions, tree)
+    instructions = render_instructions(agent.instructions, tree)
 
-    def add(name: str, description: str, request: type[CalleeTool], *callees: CallableAgentReference) -> None:
-        callee_tools[name] = (request, callees)
-        definitions.append(ToolDefinition(name=name, description=description, parameters_json_schema=_schema(request)))
+    def add(name: str, description: str, tool_class: type[CalleeTool], *callees: CallableAgentReference) -> None:
+        callee_tools[name] = (tool_class, callees)
+        definitions.append(
+            ToolDefinition(name=name, description=description, parameters_json_schema=_parameters_schema(tool_class))
+        )
 
     catalog = installation.agents.catalog_under(tree.label_versions)
     described = {callee: await _description(catalog, callee) for callee in agent.callable_agents}
@@ -87,8 +104,8 @@ async def make_offer(
             add(tool_name_for(callee.name), description or f"Ask the agent '{callee.name}'.", Query, callee)
     elif described:
         instructions = f"{instructions}\n\n{background_instructions(described)}".lstrip()
-        for name, request in BACKGROUND_TOOLS.items():
-            add(name, request.__doc__ or "", request, *described)
+        for name, tool_class in BACKGROUND_TOOLS.items():
+            add(name, tool_class.__doc__ or "", tool_class, *described)
     if output_schema is not None:
         instructions = f"{instructions}\n\n{structured_output.instructions(output_schema)}".lstrip()
     for server in registry.unlisted_servers(agent.tools):
@@ -97,12 +114,13 @@ async def make_offer(
         )
     tools = {name: tool for name, tool in tools.items() if name not in callee_tools}
     definitions = [*(tool.definition for tool in tools.values()), *definitions]
-    own_names = {portable_tool_name(definition.name): definition.name for definition in definitions}
-    offered = [replace(definition, name=portable_tool_name(definition.name)) for definition in definitions]
-    return ToolOffer(instructions, offered, own_names, tools, callee_tools)
+    registered_names = {portable_tool_name(definition.name): definition.name for definition in definitions}
+    portable = [replace(definition, name=portable_tool_name(definition.name)) for definition in definitions]
+    return ToolOffer(instructions, portable, registered_names, tools, callee_tools)
 
 
-def fill_in(instructions: str, tree: TreeRow) -> str:
+def render_instructions(instructions: str, tree: TreeRow) -> str:
+    """Render the `{{ templates }}` in an agent's instructions with the variables that the tree was started with."""
     if "{{" not in instructions:
         return instructions
     size = len(templates.reads_of(instructions)) * len(as_text(tree.variables))
@@ -110,15 +128,17 @@ def fill_in(instructions: str, tree: TreeRow) -> str:
 
 
 async def _description(catalog: Catalog, callee: CallableAgentReference) -> str:
+    """Return a callee's description, or an empty string if the source that defines the callee fails."""
     try:
         return await catalog.description(callee)
     except RetinueError as error:
         if error.code != "source_error":
             raise
-        return ""  # A callee's trouble never fails its caller. A call to it will say what is wrong.
+        return ""  # A broken callee must not fail its caller. Calling the callee will report the error.
 
 
 @functools.cache
-def _schema(request: type[CalleeTool]) -> dict[str, Any]:
-    schema = request.model_json_schema(schema_generator=GenerateToolJsonSchema)
+def _parameters_schema(tool_class: type[CalleeTool]) -> dict[str, Any]:
+    """Return the JSON Schema of a tool's arguments, without the title and description that come from its class."""
+    schema = tool_class.model_json_schema(schema_generator=GenerateToolJsonSchema)
     return {key: value for key, value in schema.items() if key not in ("title", "description")}

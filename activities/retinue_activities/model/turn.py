@@ -1,4 +1,4 @@
-"""A turn that has begun, and one exchange with a provider in it."""
+"""The state of a turn that has started, and the result of one request to a provider in that turn."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai.messages import ModelResponse
 
 from retinue_activities.requests.attempts import Attempt
-from retinue_activities.requests.faults import Fault
+from retinue_activities.requests.failures import Failure
 from retinue_activities.transcripts.history import History
 from retinue_registry.definitions.agents import AgentDefinition
 from retinue_registry.definitions.models import ModelBinding
@@ -19,39 +19,43 @@ from retinue_registry.store.tree import run_state
 
 @dataclass(frozen=True)
 class StartedTurn:
+    """What the first transaction of a turn reads from the database, for use in the rest of the turn."""
+
     state: run_state.RunState
     agent: AgentDefinition
     history: History
-    """As much as this worker has of the history. That may end before this turn's request."""
+    """The messages that this worker has cached. The newest messages may still have to be loaded."""
     response_id: str
     attempt: Attempt
     response: ModelResponse | None = None
-    """The response that an earlier attempt stored, or the run that this one resumes."""
+    """The turn's response, if an earlier attempt or the run that this run resumes has already stored it."""
 
     quotas: Sequence[Quota] = ()
-    """Those that bound the request's tokens or cost."""
+    """The quotas that limit the request's tokens or cost."""
     summary_id: str | None = None
-    """The summary with which the history begins."""
+    """The id of the summary at the start of `history`, if there is a summary."""
 
     @property
     def needs_price(self) -> bool:
+        """Return whether the budget or a quota limits cost, in which case the model's price must be known."""
         return self.state.tree.budget.max_cost is not None or any("cost" in quota.limits for quota in self.quotas)
 
     @property
     def output_schema(self) -> Mapping[str, Any] | None:
+        """Return the output schema that the run was started with, or else the agent's output schema."""
         own = self.state.run.output_schema
         return self.agent.output_schema if own is None else own
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One request to a provider, and what came of it."""
+    """One request to a provider, with its response, its token usage and its failure, if it had any."""
 
     model: ModelBinding
     sent_at: datetime
     response: ModelResponse | None
-    """`None` if the request failed."""
+    """The model's response, or `None` if no response arrived that can be stored."""
     usage: Usage | None = None
-    fault: Fault | None = None
+    failure: Failure | None = None
     streamed_text: str = ""
-    """The part of the response's text that watchers have been sent."""
+    """The start of the response's text, which was passed on to watching clients while it arrived."""

@@ -1,4 +1,8 @@
-"""The transactions of a model's turn: storing what is new before the request, and the reply or the fault after it."""
+"""The database transactions of a model's turn.
+
+Before the request, one transaction stores the turn's new messages. After it, another stores the response or the
+failure.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,7 +15,7 @@ from retinue_activities import wire
 from retinue_activities.model.replies import Reply
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attempts import Attempt
-from retinue_activities.requests.faults import Fault, Reason, fault_of_reply
+from retinue_activities.requests.failures import Failure, Reason, failure_of_reply
 from retinue_activities.runtime import current_run
 from retinue_activities.runtime.log import logger
 from retinue_activities.transcripts import transcript
@@ -28,34 +32,40 @@ from retinue_registry.store.sql.tables import EvalRow, RunRow, TreeRow
 from retinue_registry.store.tree import carry_over, events, ledger, run_state, streaming
 from retinue_registry.store.usage import charges, enforcement
 
-# Requests that a worker's end cut off use up no attempt. This bounds them, in case the request is what ends it.
-_MOST_UNFINISHED_REQUESTS = 25
+# A request that is interrupted because its worker stops does not use up an attempt. This limits such requests, in case
+# the request itself is what crashes the worker.
+_MAX_UNFINISHED_REQUESTS = 25
 
 
-def begin(
+def start_turn(
     session: Session, request: wire.TurnRequest, attempts_per_model: int, cache: HistoryCache
 ) -> StartedTurn | Outcome:
+    """Start a turn, or another attempt at the turn: store its new messages, and check the run's limits.
+
+    Return an `Outcome` if the run must end without asking the model.
+    """
     state = current_run.lock(session)
     run = state.run
     # A request for an earlier turn comes from an attempt that Temporal has timed out.
     if state.has_ended or request.turn < run.turn:
         return state.stop_reason or SETTLED
     agent, history = runs.agent_of(session, run), cache.get(run)
-    is_whole = history.head == run.head
-    last = history.messages[-1] if is_whole and run.head else transcript.find(session, run.head)
+    is_cache_current = history.head == run.head
+    last = history.messages[-1] if is_cache_current and run.head else transcript.find(session, run.head)
     quotas = [] if run.is_trial else enforcement.on_model_calls(session, enforcement.Spender.of(state.tree))
     if request.turn > run.turn:
-        # What stops this run may also have stopped a callee. A resume has to go on with that, and not read of its end.
+        # Whatever stops this run may have interrupted a callee too. In that case the callee's result is not stored,
+        # so that a resume continues the callee and does not tell the model that it failed.
         if (outcome := state.why_no_new_work) and carry_over.has_interrupted_callee(session, run):
             return outcome
         if not state.why_no_new_work and (outcome := _quota_outcome(quotas)):
             return outcome
         run.turn, run.model_attempts = request.turn, 0
         if request.turn > 1 or not run.input_sent:
-            # Stored even if the turn is refused, so that the results of the last one are not lost.
+            # The message is stored even if a limit then ends the run, so the previous turn's results are not lost.
             last = transcript.next_request(session, run, last, request)
             transcript.append(session, run, transcript.request_id(run.id, request.turn), last)
-            history, run.input_sent = history.plus(run.head, last) if is_whole else history, True
+            history, run.input_sent = history.plus(run.head, last) if is_cache_current else history, True
     attempt = Attempt(_next_attempt_number(session, run), agent.models, attempts_per_model)
     if run.head and isinstance(last, ModelResponse):
         return StartedTurn(state, agent, history, run.head, attempt, last)
@@ -70,6 +80,7 @@ def begin(
 
 
 def over_quota(session: Session, tree: TreeRow) -> Outcome | None:
+    """Return the outcome that fails the run if a quota on the tree's tokens or cost is used up, or else `None`."""
     return _quota_outcome(enforcement.on_model_calls(session, enforcement.Spender.of(tree)))
 
 
@@ -79,43 +90,51 @@ def _quota_outcome(quotas: Sequence[Quota]) -> Outcome | None:
 
 
 def _next_attempt_number(session: Session, run: RunRow) -> int:
-    """Only a recorded fault moves a turn on to its next attempt, so a worker's restart uses none up."""
+    """Return the number of the turn's next attempt, from the latest `model.retrying` event.
+
+    Only a recorded failure advances the number, so a worker's restart does not use up an attempt.
+    """
     retry = events.latest(session, run.id, "model.retrying") if run.model_attempts else None
     return int(retry.details["next_attempt"]) if retry and retry.details.get("turn") == run.turn else 1
 
 
 def _limit_reached(agent: AgentDefinition, run: RunRow, attempt: Attempt) -> Outcome | None:
+    """Return the outcome that fails the run if it has no turns or no attempts left, or else `None`."""
     if run.turn > agent.max_turns:
         message = f"'{agent.name}' gave no answer in {agent.max_turns} turns. Raise its max_turns."
         return Outcome.failed("max_turns_exceeded", message)
-    if not attempt.is_allowed or run.model_attempts - attempt.number >= _MOST_UNFINISHED_REQUESTS:
+    if not attempt.is_allowed or run.model_attempts - attempt.number >= _MAX_UNFINISHED_REQUESTS:
         message = f"None of {run.model_attempts} requests to {agent.model} gave an answer. Check the workers' logs."
         return Outcome.failed("model_error", message, Reason.UNAVAILABLE.value)
     return None
 
 
-def note_unsent(session: Session) -> None:
-    """Take back the count of a request that was never sent."""
+def uncount_request(session: Session) -> None:
+    """Subtract one from the run's count of model requests, for a request that was counted but never sent."""
     run = current_run.lock(session).run
     run.model_attempts = max(run.model_attempts - 1, 0)
 
 
-def note_fault(session: Session, started: StartedTurn, exchange: Exchange, is_final: bool = False) -> None:
-    """Charge a request that gave nothing to go on with. Its reply, if it had one, stays out of the transcript.
+def record_failure(session: Session, started: StartedTurn, exchange: Exchange, is_final: bool = False) -> None:
+    """Charge and report a failed request. Its response, if it had one, is not added to the transcript.
 
-    A refusal that ends the run is stored, so that the conversation's next run knows what not to send again.
+    The exception is a refusal by the model that ends the run (`is_final`). The refusal is stored, so that the
+    conversation's next run leaves out the messages that were refused.
     """
-    assert exchange.fault
+    assert exchange.failure
     state = charge(session, started, exchange)
     if state.has_ended:
         return
-    _report(session, state.run, exchange)
-    if is_final and exchange.fault.reason is Reason.REFUSED and not _has_moved_on(state.run, started):
+    _report_exchange(session, state.run, exchange)
+    if is_final and exchange.failure.reason is Reason.REFUSED and not _has_advanced(state.run, started):
         refusal = exchange.response or ModelResponse([], finish_reason="content_filter")
         transcript.append(session, state.run, started.response_id, refusal)
 
 
-def note_retry(session: Session, started: StartedTurn, fault: Fault, following: Attempt, pause: timedelta) -> None:
+def record_retry(
+    session: Session, started: StartedTurn, failure: Failure, next_attempt: Attempt, pause: timedelta
+) -> None:
+    """Add the `model.retrying` event, which also tells the activity's next attempt which model to use."""
     if not (state := current_run.lock(session)).has_ended:
         events.add(
             session,
@@ -124,51 +143,58 @@ def note_retry(session: Session, started: StartedTurn, fault: Fault, following: 
             model=str(started.attempt.model),
             turn=started.state.run.turn,
             attempt=started.attempt.number,
-            next_attempt=following.number,
+            next_attempt=next_attempt.number,
             retry_after=format_duration(pause),
-            reason=fault.reason.value,
-            error=fault.cause,
+            reason=failure.reason.value,
+            error=failure.cause,
         )
 
 
-def note_trimmed(session: Session, started: StartedTurn, messages_sent: int) -> None:
-    note_event(session, started, "history.trimmed", messages=len(started.history.messages), messages_sent=messages_sent)
+def record_trimming(session: Session, started: StartedTurn, messages_sent: int) -> None:
+    """Add the `history.trimmed` event, which says how many of the history's messages the model is sent."""
+    add_event(session, started, "history.trimmed", messages=len(started.history.messages), messages_sent=messages_sent)
 
 
-def note_event(session: Session, started: StartedTurn, kind: str, /, **details: Any) -> None:
+def add_event(session: Session, started: StartedTurn, kind: str, /, **details: Any) -> None:
+    """Add an event that names the current model and turn to the run's log, unless the run has ended."""
     if not (state := current_run.lock(session)).has_ended:
         events.add(session, state.run, kind, model=str(started.attempt.model), turn=state.run.turn, **details)
 
 
-def finish(
+def finish_turn(
     session: Session, started: StartedTurn, exchange: Exchange, reply: Reply
 ) -> wire.Turn | Outcome | ModelResponse:
-    """Store and charge a turn's response. Returns what the workflow is to do next, or a response that came first."""
+    """Store and charge a turn's response, and return what the workflow must do next.
+
+    If another attempt has already stored a response for this turn, return that response, for the caller to use instead.
+    """
     state = charge(session, started, exchange)
     run, stored = state.run, started.response
     if state.has_ended:
         return state.stop_reason or SETTLED
     if stored is None:
-        # An attempt that was given up for dead may answer after all. The first response stands.
-        if _has_moved_on(run, started) and isinstance(
+        # An attempt that Temporal has timed out may still get a response. The response that is stored first is kept.
+        if _has_advanced(run, started) and isinstance(
             first := transcript.find(session, started.response_id), ModelResponse
         ):
             return first
-        _store(session, run, started, exchange)
+        _store_response(session, run, started, exchange)
     if state.tree.budget.max_cost is not None and run.usage.cost is None:
         return price_unknown(exchange.model)
-    if stored and (fault := fault_of_reply(stored)):
-        return fault.outcome(exchange.model)
-    return reply.take(session, run, is_new=stored is None)
+    if stored and (failure := failure_of_reply(stored)):
+        return failure.outcome(exchange.model)
+    return reply.accept(session, run, is_new=stored is None)
 
 
-def _has_moved_on(run: RunRow, started: StartedTurn) -> bool:
+def _has_advanced(run: RunRow, started: StartedTurn) -> bool:
+    """Return whether the run has a newer message or turn than it had when this attempt started."""
     return (run.head, run.turn) != (started.state.run.head, started.state.run.turn)
 
 
 def charge(session: Session, started: StartedTurn, exchange: Exchange) -> run_state.RunState:
+    """Lock the run's tree, add the request's tokens and cost to all totals once, and return the run's state."""
     state = run_state.lock(session, started.state.run.id)
-    # An exchange can come here twice, as when a commit that took effect was reported as failed.
+    # The same exchange can be charged twice, for example when a commit succeeded but was reported as failed.
     if exchange.usage and state.run.last_charged != (receipt := exchange.sent_at.isoformat()):
         state.run.last_charged = receipt
         ledger.charge(state.tree, state.run, exchange.usage)
@@ -178,26 +204,29 @@ def charge(session: Session, started: StartedTurn, exchange: Exchange) -> run_st
     return state
 
 
-def _store(session: Session, run: RunRow, started: StartedTurn, exchange: Exchange) -> None:
+def _store_response(session: Session, run: RunRow, started: StartedTurn, exchange: Exchange) -> None:
+    """Append the response to the transcript, complete its streamed text, and add its events."""
     assert exchange.response
     transcript.append(session, run, started.response_id, exchange.response)
     if started.history.is_trimmed:
-        note_event(session, started, "history.trimmed", messages=None, messages_sent=len(started.history.messages))
+        add_event(session, started, "history.trimmed", messages=None, messages_sent=len(started.history.messages))
     if run.parent_id is None:
         streaming.finish(
             session, run, started.state.run.model_attempts, exchange.streamed_text, exchange.response.text or ""
         )
-    _report(session, run, exchange)
+    _report_exchange(session, run, exchange)
     if exchange.response.finish_reason == "length":
-        logger.warning("A response in the run %r was cut short. Raise its model's max_tokens.", run.id)
+        logger.warning("A response in the run %r was cut off at its token limit. Raise the model's max_tokens.", run.id)
 
 
 def observe(session: Session, run: RunRow, exchange: Exchange) -> None:
+    """Report a request to the metrics and traces."""
     ending = exchange.response.finish_reason if exchange.response else None
     observations.add(session, observations.ModelCalled(run, exchange.model, exchange.sent_at, exchange.usage, ending))
 
 
-def _report(session: Session, run: RunRow, exchange: Exchange) -> None:
+def _report_exchange(session: Session, run: RunRow, exchange: Exchange) -> None:
+    """Report a request to the metrics and traces, and add a `model.responded` event if a response arrived."""
     observe(session, run, exchange)
     ending = exchange.response.finish_reason if exchange.response else None
     if exchange.usage:
@@ -206,6 +235,7 @@ def _report(session: Session, run: RunRow, exchange: Exchange) -> None:
 
 
 def price_unknown(model: ModelBinding) -> Outcome:
+    """Return the outcome that fails a run which has a cost limit and a model with no known price."""
     return Outcome.failed(
         "model_price_unknown",
         f"The budget or a quota has a max_cost, and the cost of {model} is unknown. Give it with app.add_price, or "

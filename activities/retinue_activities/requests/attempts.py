@@ -1,29 +1,32 @@
-"""Which model a turn's request goes to, and when: each of the agent's models in order, for a number of attempts."""
+"""Decides which model gets a turn's next request, and after what pause.
+
+The agent's models are tried in order, each for a limited number of attempts.
+"""
 
 import random
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from retinue_activities.requests.faults import Action, Fault, Reason
+from retinue_activities.requests.failures import Action, Failure, Reason
 from retinue_registry.definitions.models import ModelBinding
 
-# The pauses after a model's failures, in seconds. The last one repeats.
+# The pauses in seconds after a model's first, second and later failures. The last pause repeats.
 _QUICK_PAUSES = (0.5, 1, 2, 4)
 _OUTAGE_PAUSES = (1, 5, 20, 45)
-_LONGEST_RETRY_AFTER = timedelta(seconds=60)
+_LONG_RETRY_AFTER = timedelta(seconds=60)
 _JITTER = 0.25
 _AT_ONCE = timedelta(milliseconds=1)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One attempt at a turn."""
+    """One attempt to get a turn's response from one of the agent's models."""
 
     number: int
-    """The attempt's number in its turn, from 1. Each model has `per_model` numbers, whether it uses them or not."""
+    """The attempt's number in its turn, from 1. Each model owns `per_model` numbers, even if it uses fewer."""
     models: tuple[ModelBinding, ...]
     per_model: int
-    """The most attempts that one model gets."""
+    """The maximum number of attempts for each model."""
 
     @property
     def model(self) -> ModelBinding:
@@ -31,7 +34,7 @@ class Attempt:
 
     @property
     def number_on_model(self) -> int:
-        """The attempt's number among those on its model, from 1."""
+        """Return the attempt's number among the attempts on the same model, counting from 1."""
         return self.number - self.model_index * self.per_model
 
     @property
@@ -44,23 +47,23 @@ class Attempt:
 
     @property
     def is_allowed(self) -> bool:
-        """Whether any model has attempts left for this one."""
+        """Return `False` if the attempts of all models were used up before this attempt, and else `True`."""
         return self.model_index < len(self.models)
 
-    def after(self, fault: Fault, fallback: ModelBinding | None) -> "tuple[Attempt, timedelta] | None":
-        """The attempt that follows this one's fault, and the pause before it. `None` if the run has to fail.
+    def next_after(self, failure: Failure, fallback: ModelBinding | None) -> "tuple[Attempt, timedelta] | None":
+        """Return the attempt to make after this attempt has failed and the pause before it, or `None` to give up.
 
-        `fallback` is the first of `later_models` that can be used.
+        `fallback` is the first of `later_models` that this worker can use.
         """
-        waits_long = fault.retry_after is not None and fault.retry_after > _LONGEST_RETRY_AFTER
-        can_retry = fault.action is Action.RETRY and not self.is_last_on_model
+        waits_long = failure.retry_after is not None and failure.retry_after > _LONG_RETRY_AFTER
+        can_retry = failure.action is Action.RETRY and not self.is_last_on_model
         if can_retry and not (waits_long and fallback):
-            # Only the last model waits out an outage. Before it, a fallback can answer sooner.
-            waits_out = fallback is None and fault.reason in (Reason.UNAVAILABLE, Reason.RATE_LIMITED)
+            # Only the last model waits for an outage to end. For earlier models, a fallback can answer sooner.
+            waits_out = fallback is None and failure.reason in (Reason.UNAVAILABLE, Reason.RATE_LIMITED)
             pauses = _OUTAGE_PAUSES if waits_out else _QUICK_PAUSES
-            pause = fault.retry_after or timedelta(seconds=pauses[min(self.number_on_model, len(pauses)) - 1])
+            pause = failure.retry_after or timedelta(seconds=pauses[min(self.number_on_model, len(pauses)) - 1])
             return replace(self, number=self.number + 1), pause if waits_long else _with_jitter(pause)
-        if fallback is None or fault.action is Action.FAIL:
+        if fallback is None or failure.action is Action.FAIL:
             return None
         return replace(self, number=self.models.index(fallback, self.model_index + 1) * self.per_model + 1), _AT_ONCE
 
@@ -70,5 +73,5 @@ class Attempt:
 
 
 def _with_jitter(pause: timedelta) -> timedelta:
-    """A little longer, at random, so that runs which failed together do not all come back together."""
+    """Lengthen a pause by a small random amount, so that runs which failed together do not retry together."""
     return timedelta(milliseconds=round(pause / timedelta(milliseconds=1) * random.uniform(1, 1 + _JITTER)) or 1)

@@ -1,7 +1,8 @@
-"""Making a transcript fit the provider that it goes to.
+"""Adapts a transcript to the rules of the provider that it is sent to.
 
-What a model said is stored as it came. Providers refuse much of what they and others say: repeated or long call ids,
-names that no tool can have, blank text. So each request gets a cleaned copy, and no reply can spoil a conversation.
+A model's response is stored unchanged. But providers reject much of what models produce, such as repeated or long call
+ids, invalid tool names and blank text. So each request gets a cleaned copy of the transcript, and no response can break
+the rest of a conversation.
 """
 
 import hashlib
@@ -21,20 +22,23 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from retinue_activities.requests.faults import Reason, fault_of_reply
+from retinue_activities.requests.failures import Reason, failure_of_reply
 from retinue_activities.transcripts.history_limit import question_in
 from retinue_activities.transcripts.transcript import edited, readable_arguments
 from retinue_registry.common.names import portable_tool_name
 
-# Anthropic's characters, and the length of OpenAI's chat protocol.
+# The characters that Anthropic allows in a call's id, and the length that OpenAI's chat protocol allows.
 _PORTABLE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
-_TAKE_BLANK_RESULTS = ("openai", "function", "test")
+_PROVIDERS_ACCEPTING_BLANK_RESULTS = ("openai", "function", "test")
 _BLANK = "(no text)"
 _REFUSED = "[Left out, because the model refused it.]"
 
 
 def fit_transcript(history: Sequence[ModelMessage], provider: str) -> list[ModelMessage]:
-    """The messages that a provider is sent. `provider` is the model's `system`."""
+    """Return a copy of the history that the provider will accept. `provider` is the model's `system` attribute.
+
+    Empty responses are dropped, and messages that the model refused are replaced with a note.
+    """
     fitted: list[ModelMessage] = []
     calls: list[ToolCallPart] = []
     used_ids: set[str] = set()
@@ -43,9 +47,9 @@ def fit_transcript(history: Sequence[ModelMessage], provider: str) -> list[Model
         if isinstance(message, ModelRequest):
             fitted.append(replace(message, parts=list(_fit_request(message, calls, provider))))
             calls = []
-        elif (fault := fault_of_reply(message)) and fault.reason is Reason.REFUSED:
-            # What was refused would be refused again, in every later run of the conversation. It is in this exchange
-            # or, if the one before was refused too, further back.
+        elif (failure := failure_of_reply(message)) and failure.reason is Reason.REFUSED:
+            # The model would refuse the same content again in every later run of the conversation. Leave out the
+            # content since the user's last message or, after two refusals in a row, all earlier content.
             start = 0 if after_refusal else max((at for at, one in enumerate(fitted) if question_in(one)), default=0)
             fitted[start:], after_refusal = map(_without_content, fitted[start:]), True
         elif message.tool_calls or (message.text or "").strip():
@@ -55,6 +59,7 @@ def fit_transcript(history: Sequence[ModelMessage], provider: str) -> list[Model
 
 
 def _fit_response(response: ModelResponse, used_ids: set[str]) -> Iterator[ModelResponsePart]:
+    """Yield a response's parts without blank text, and with valid, unique ids and valid names for its calls."""
     for part in response.parts:
         if isinstance(part, ToolCallPart):
             call_id = part.tool_call_id
@@ -68,17 +73,23 @@ def _fit_response(response: ModelResponse, used_ids: set[str]) -> Iterator[Model
 
 
 def _fit_request(request: ModelRequest, calls: list[ToolCallPart], provider: str) -> Iterator[ModelRequestPart]:
-    """Results are paired with calls by their order, since a model's ids may repeat. Those of a dropped reply go too."""
+    """Yield a request's parts, giving each tool result the id and name of its call in `calls`.
+
+    Results are paired with calls by position, because a model may repeat an id. A result that has no call is dropped.
+    """
     results = (part for part in request.parts if isinstance(part, ToolReturnPart))
     for call, result in zip(calls, results, strict=False):
-        keeps_content = str(result.content).strip() or provider in _TAKE_BLANK_RESULTS
+        keeps_content = str(result.content).strip() or provider in _PROVIDERS_ACCEPTING_BLANK_RESULTS
         content = result.content if keeps_content else _BLANK
         yield edited(result, tool_name=call.tool_name, tool_call_id=call.tool_call_id, content=content)
     yield from (part for part in request.parts if not isinstance(part, ToolReturnPart))
 
 
 def _without_content(message: ModelMessage) -> ModelMessage:
-    """The message with a note in place of each text. Its calls stay, so that the model knows which tools ran."""
+    """Return the message with a note in place of each text.
+
+    Tool calls are kept without their arguments, so that the model still knows which tools ran.
+    """
     parts = [
         edited(part, args=None) if isinstance(part, ToolCallPart) else edited(part, content=_REFUSED)
         for part in message.parts

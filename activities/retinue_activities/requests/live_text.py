@@ -1,4 +1,7 @@
-"""Passes responses' text on while it arrives, if anyone is watching. One transaction serves all of a worker's."""
+"""Writes the text of streamed responses to the database as it arrives, for clients that are watching the run.
+
+A worker writes the text of all its streams together, in one transaction for each batch.
+"""
 
 import asyncio
 import contextvars
@@ -16,21 +19,23 @@ from retinue_registry.store.tree import streaming
 
 _WATCHED_SECONDS = 0.1
 _UNWATCHED_SECONDS = 0.5
-_IDLE_PER_WRITE = 8  # Under load the pieces grow, so that streaming takes little from the work.
+# The pause after a write is this many times as long as the write, so that streaming slows down under load.
+_PAUSE_FACTOR = 8
 
 
 class LiveText:
-    """The text of one request."""
+    """The text that one streamed request has received so far."""
 
     def __init__(self, writer: "TextWriter", run: RunRow) -> None:
         self.run = run
         self.streamed_text = ""
-        """The latest text that was offered to the record. What watchers have been sent is a prefix of it."""
+        """The latest text that was queued for writing. Watching clients have received a prefix of this text."""
         self.is_written = True
         self._writer = writer
 
     @asynccontextmanager
-    async def following(self, text_so_far: Callable[[], str]) -> AsyncIterator[None]:
+    async def streaming_from(self, text_so_far: Callable[[], str]) -> AsyncIterator[None]:
+        """Have the writer poll `text_so_far` and write the new text, for the duration of the block."""
         self._writer.add(self, text_so_far)
         try:
             yield
@@ -38,11 +43,14 @@ class LiveText:
             self._writer.remove(self)
 
     def update(self, text: str) -> None:
+        """Queue the text for writing if it extends the text so far. Text that was already sent cannot be changed."""
         if text != self.streamed_text and text.startswith(self.streamed_text):
             self.streamed_text, self.is_written = text, False
 
 
 class TextWriter:
+    """Runs one background task that writes the new text of all of a worker's streamed requests."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._sources: dict[LiveText, Callable[[], str]] = {}
@@ -62,20 +70,21 @@ class TextWriter:
         pause = _WATCHED_SECONDS
         while True:
             await asyncio.sleep(pause)
-            began, unwritten = time.monotonic(), list[LiveText]()
+            started_at, unwritten = time.monotonic(), list[LiveText]()
             for live, text_so_far in self._sources.items():
                 with logging_failure("Reading a streamed reply"):
                     live.update(unicode.well_formed(text_so_far()))
                 unwritten += [] if live.is_written else [live]
-            # After an outage, the whole text is written with the response.
-            with logging_failure("Passing text on"), suppress(RetinueError):
+            # A failed write loses nothing, because the whole text is written when the response is stored.
+            with logging_failure("Writing streamed text"), suppress(RetinueError):
                 for batch in batches(unwritten):
                     await self._write(batch)
             is_watched = not unwritten or any(live.is_written for live in unwritten)
-            least = _WATCHED_SECONDS if is_watched else _UNWATCHED_SECONDS
-            pause = max(least, min(_IDLE_PER_WRITE * (time.monotonic() - began), 2))
+            min_pause = _WATCHED_SECONDS if is_watched else _UNWATCHED_SECONDS
+            pause = max(min_pause, min(_PAUSE_FACTOR * (time.monotonic() - started_at), 2))
 
     async def _write(self, batch: list[LiveText]) -> None:
+        """Write each request's text, and mark which texts were written. The store skips runs that nobody watches."""
         so_far = {
             live.run.id: streaming.TextSoFar(live.run.turn, live.run.model_attempts, live.streamed_text)
             for live in batch

@@ -1,4 +1,4 @@
-"""The limits on a reply's size, which are held to while it arrives. A reply past one is dropped."""
+"""Enforces the limits on the size of a model's reply while it arrives. A reply that exceeds a limit is dropped."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,44 +14,51 @@ from pydantic_ai.messages import (
 )
 
 from retinue_activities.app import provider_responses
-from retinue_activities.requests.faults import Fault, FaultError, Reason
+from retinue_activities.requests.failures import Failure, Reason, RequestFailed
 from retinue_activities.runtime.message_limits import limit_messages
 from retinue_registry.common import limits
 
-# A reply that is only somewhat over the limit on calls is read to its end, so that it can be charged.
-_MOST_CALLS_READ = 4 * limits.CALLS_PER_TURN
-# The SDKs build an object of each value on the event loop, which takes far longer than parsing it.
-_MOST_VALUES = 200_000
-# Each protocol has one of these in a call. Within a JSON string, the quotes would be escaped.
-_MARKS_OF_A_CALL = (b'"arguments"', b'"tool_use"', b'"functionCall"')
-_FIELDS_OF_CONTENT = ("content", "content_delta", "args", "args_delta")
+# A reply that is only somewhat over the limit on calls is read to its end, so that its tokens can be charged.
+_MAX_CALLS_READ = 4 * limits.CALLS_PER_TURN
+# Providers' SDKs build an object for each JSON value, on the event loop. That takes far longer than parsing the JSON.
+_MAX_VALUES = 200_000
+# In every protocol, a tool call contains one of these markers. Text cannot contain them, since its quotes are escaped.
+_CALL_MARKERS = (b'"arguments"', b'"tool_use"', b'"functionCall"')
+_CONTENT_FIELDS = ("content", "content_delta", "args", "args_delta")
 
 
 class ReplyLimits:
+    """Tracks the size of one reply and its number of tool calls, and raises `RequestFailed` at a limit."""
+
     def __init__(self) -> None:
-        self._fault: Fault | None = None
+        self._failure: Failure | None = None
         self._sizes = Counter[int]()
         self._size = 0
         self._calls: set[int] = set()
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Limit the HTTP responses in this context. Raises `FaultError`, whatever an SDK has made of it meanwhile."""
+        """Apply the limits to every HTTP response that a provider's SDK receives inside the block.
+
+        An exceeded limit always raises `RequestFailed`, even if the SDK has wrapped that error in one of its own.
+        """
         try:
             with provider_responses.observed_by(lambda one: limit_messages(one, self._too_large, self._check_message)):
                 yield
         except Exception:
-            if self._fault:
-                raise FaultError(self._fault) from None
+            if self._failure:
+                raise RequestFailed(self._failure) from None
             raise
 
     def check_event(self, event: ModelResponseStreamEvent) -> None:
+        """Add one event of a streamed reply to the totals, and check them against the limits."""
         if isinstance(event, PartStartEvent):
             self._start_part(event.index, event.part)
         elif isinstance(event, PartDeltaEvent):
             self._grow(event.index, _size_of(event.delta))
 
     def check_reply(self, response: ModelResponse) -> None:
+        """Check a complete response against the limits, counting from zero."""
         self._sizes, self._size, self._calls = Counter(), 0, set()
         for index, part in enumerate(response.parts):
             self._start_part(index, part)
@@ -60,7 +67,7 @@ class ReplyLimits:
         if isinstance(part, ToolCallPart):
             self._calls.add(index)
             self._check_calls(len(self._calls))
-        self._grow(index, _size_of(part) - self._sizes[index])  # It may replace an earlier part.
+        self._grow(index, _size_of(part) - self._sizes[index])  # The part may replace an earlier one at this index.
 
     def _grow(self, index: int, size: int) -> None:
         self._sizes[index] += size
@@ -70,37 +77,39 @@ class ReplyLimits:
             raise self._too_large(f"the reply's text and arguments were larger than the limit of {limit}")
 
     def _check_message(self, message: bytes) -> None:
-        self._check_calls(max(map(message.count, _MARKS_OF_A_CALL)))
+        """Check the raw bytes of a body or a server-sent event, before the SDK parses them."""
+        self._check_calls(max(map(message.count, _CALL_MARKERS)))
         if _has_too_many_values(message):
-            raise self._too_large(f"a message held more than the limit of {_MOST_VALUES:,} JSON values")
+            raise self._too_large(f"a message held more than the limit of {_MAX_VALUES:,} JSON values")
 
     def _check_calls(self, calls: int) -> None:
-        if calls > _MOST_CALLS_READ:
-            cause = f"it made over {_MOST_CALLS_READ:,} calls in one turn, and the limit is {limits.CALLS_PER_TURN}"
-            raise self._refusal(Reason.TOO_MANY_CALLS, cause)
+        if calls > _MAX_CALLS_READ:
+            cause = f"it made over {_MAX_CALLS_READ:,} calls in one turn, and the limit is {limits.CALLS_PER_TURN}"
+            raise self._limit_error(Reason.TOO_MANY_CALLS, cause)
 
-    def _too_large(self, cause: str) -> FaultError:
-        return self._refusal(Reason.TOO_LARGE, cause)
+    def _too_large(self, cause: str) -> RequestFailed:
+        return self._limit_error(Reason.TOO_LARGE, cause)
 
-    def _refusal(self, reason: Reason, cause: str) -> FaultError:
-        self._fault = Fault.of(reason, cause)
-        return FaultError(self._fault)
+    def _limit_error(self, reason: Reason, cause: str) -> RequestFailed:
+        """Return the error to raise for an exceeded limit, and remember the failure for `enforced`."""
+        self._failure = Failure.of(reason, cause)
+        return RequestFailed(self._failure)
 
 
 def _size_of(part: object) -> int:
-    """The bytes of text, reasoning or arguments in a part or a delta."""
+    """Return the number of bytes of text, reasoning or arguments in a response's part, or in a streamed delta."""
     size = 0
-    for content in filter(None, (getattr(part, name, None) for name in _FIELDS_OF_CONTENT)):
-        with suppress(ValueError):  # What has no JSON form is refused when it is stored.
+    for content in filter(None, (getattr(part, name, None) for name in _CONTENT_FIELDS)):
+        with suppress(ValueError):  # Content that is not valid JSON is rejected later, before it is stored.
             is_text = isinstance(content, str)
             size += len(content.encode(errors="replace") if is_text else pydantic_core.to_json(content))
     return size
 
 
 def _has_too_many_values(message: bytes) -> bool:
-    """Judged by the commas outside its strings, without parsing it."""
-    if message.count(b",") <= _MOST_VALUES:
+    """Return whether a JSON message has too many values, by counting the commas outside its strings."""
+    if message.count(b",") <= _MAX_VALUES:
         return False
-    most_quotes = 4 * _MOST_VALUES  # A value and its key have two each.
-    pieces = message.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes)
-    return len(pieces) > most_quotes or b"".join(pieces[::2]).count(b",") > _MOST_VALUES
+    max_quotes = 4 * _MAX_VALUES  # A value and its key have at most two quotes each.
+    pieces = message.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', max_quotes)
+    return len(pieces) > max_quotes or b"".join(pieces[::2]).count(b",") > _MAX_VALUES

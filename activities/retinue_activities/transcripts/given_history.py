@@ -1,4 +1,4 @@
-"""The messages that a start gives as its `history`."""
+"""Converts the `history=` that a caller passes when it starts a run into the first messages of the transcript."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
@@ -15,17 +15,22 @@ _OPENING = SentMessage(role="user", text="(The conversation begins.)")
 
 
 def bodies(history: Sequence[EarlierMessage]) -> list[messages.Body]:
+    """Convert a caller's history into message bodies that can be stored."""
     return list(map(transcript.serialize, _as_messages(history)))
 
 
 def is_stored(session: Session, run_id: str, history: Sequence[EarlierMessage]) -> bool:
-    """Whether a run began with just this history."""
+    """Return whether the run was started with exactly this history."""
     given = _as_messages(history)
     *stored, following = [transcript.find(session, messages.copy_id(run_id, at + 1)) for at in range(len(given) + 1)]
     return following is None and transcript.entries(filter(None, stored)) == transcript.entries(given)
 
 
 def _as_messages(history: Sequence[EarlierMessage]) -> list[ModelMessage]:
+    """Convert a caller's history into messages that providers accept.
+
+    System messages become user messages, blank messages are dropped, and every tool call gets exactly one result.
+    """
     entries = []
     for at, one in enumerate(history):
         if one.role in ("system", "developer") and one.text.strip():
@@ -34,12 +39,15 @@ def _as_messages(history: Sequence[EarlierMessage]) -> list[ModelMessage]:
             entries.append(SentMessage(role="user", text=one.text))
         elif one.role == "assistant" and (one.text.strip() or one.tool_calls):
             entries += [SentMessage(**dict(one)), *_results_of(one, islice(history, at + 1, None))]
-    # A front end may open with a greeting, and providers want the user first.
+    # A chat front end may start with the assistant's greeting, but providers require a user message first.
     return transcript.from_entries([_OPENING, *entries] if entries and entries[0].role != "user" else entries)
 
 
 def _results_of(reply: EarlierMessage, later: Iterable[EarlierMessage]) -> Iterator[SentMessage]:
-    """One for each call, in their order, whatever the caller has dropped or shuffled."""
+    """Yield one result for each tool call in `reply`, in the calls' order, from the tool messages that follow it.
+
+    A call whose result the caller left out gets a placeholder.
+    """
     given = {one.tool_call_id: one.text for one in takewhile(lambda one: one.role == "tool", later)}
     for call in reply.tool_calls:
         yield SentMessage(role="tool", text=given.get(call.id, "(Its result is not known.)"), tool_call_id=call.id)

@@ -1,6 +1,6 @@
-"""The part of a transcript that its model is sent, and each worker's cache of it.
+"""Loads the history, which is the part of a transcript that the model is sent, and caches it on each worker.
 
-A turn loads only what its worker has not seen, and no more than `history_limit` lets through.
+A turn loads only the messages that its worker has not cached, and no more than `history_limit` allows.
 """
 
 import threading
@@ -28,20 +28,24 @@ _FIRST_PAGE, _LARGEST_PAGE = 16, 1024
 
 @dataclass(frozen=True)
 class History:
+    """The messages of a transcript that the model is sent."""
+
     head: str | None = None
     """The id of the last message."""
     messages: list[ModelMessage] = field(default_factory=list)
     size: int = 0
-    """A running total, so that a turn measures only the messages that it adds."""
+    """The estimated memory use in bytes. It is a running total, so a turn measures only its new messages."""
 
     is_trimmed: bool = False
-    """Whether `history_limit` has left something out."""
+    """True if `history_limit` has left out any messages."""
 
     def plus(self, head: str | None, *added: ModelMessage) -> "History":
+        """Return a copy of the history with messages added at the end. `head` is the id of the new last message."""
         size = sum(_BYTES_PER_PART + len(transcript.text_of(part)) for message in added for part in message.parts)
         return History(head, [*self.messages, *added], self.size + size, self.is_trimmed)
 
     def within(self, limit: HistoryLimit | None) -> "History":
+        """Return the history without the old messages that exceed the limit."""
         if limit is None:
             return self
         kept = trim_history(self.messages, limit)
@@ -49,7 +53,10 @@ class History:
 
 
 def catch_up(session: Session, known: History, run_id: str, head: str | None, limit: HistoryLimit | None) -> History:
-    """A run's history up to `head`. It is read backwards, until it joins `known` or fills the limit."""
+    """Return a run's history up to the message `head`, loading only the messages that `known` lacks.
+
+    Messages are loaded from newest to oldest, until they reach `known` or exceed the limit.
+    """
     newer: list[ModelMessage] = []
     unread, count = head, _FIRST_PAGE
     while unread not in (None, known.head):
@@ -62,7 +69,10 @@ def catch_up(session: Session, known: History, run_id: str, head: str | None, li
 
 
 def _with_question(session: Session, run_id: str, latest: Sequence[ModelMessage]) -> Sequence[ModelMessage] | None:
-    """The latest messages with the question that they work on, if they hold it or it is the run's own input."""
+    """Return the latest messages together with the user message that they respond to.
+
+    If `latest` has no user message, the run's input is put first. Return `None` if the run did not store its own input.
+    """
     if any(map(question_in, latest)):
         return latest
     if (question := transcript.find(session, transcript.request_id(run_id, 1))) is None:
@@ -71,7 +81,10 @@ def _with_question(session: Session, run_id: str, latest: Sequence[ModelMessage]
 
 
 class HistoryCache:
-    """Each open run's history, as this worker last had it. The database's threads and the event loop both use it."""
+    """Caches the history of each open run, as this worker last saw it.
+
+    It has a lock because both the database's threads and the event loop use it.
+    """
 
     def __init__(self) -> None:
         self._histories: LRUCache[tuple[str, datetime], History] = LRUCache(_CACHED_BYTES, attrgetter("size"))

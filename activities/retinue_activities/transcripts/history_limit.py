@@ -1,4 +1,7 @@
-"""`history_limit`: the part of a conversation that its model is sent. The transcript keeps all of it."""
+"""Applies `history_limit`, which limits how much of a conversation the model is sent.
+
+Only the request is trimmed. The stored transcript keeps every message.
+"""
 
 from collections.abc import Sequence
 
@@ -7,12 +10,15 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelRequestPart, M
 from retinue_activities.transcripts.transcript import CORRECTION, text_of
 from retinue_registry.definitions.agents import HistoryLimit
 
-# On the low side for prose, so that JSON and other scripts fit too.
+# English prose has more bytes per token. The low estimate keeps JSON and non-Latin text within a limit too.
 BYTES_PER_TOKEN = 3
 
 
 def trim_history(history: Sequence[ModelMessage], limit: HistoryLimit | None) -> Sequence[ModelMessage]:
-    """The latest whole exchanges that fit. Of one that is too long alone: its question and its latest turns."""
+    """Return the newest messages that fit the limit, starting with a message from the user.
+
+    If the last user message and the turns after it are too long together, return that message and the latest turns.
+    """
     if limit is None:
         return history
     fitting = first_that_fits(history, limit.messages, limit.tokens)
@@ -33,17 +39,24 @@ def trim_history(history: Sequence[ModelMessage], limit: HistoryLimit | None) ->
 
 
 def exceeds(history: Sequence[ModelMessage], limit: HistoryLimit) -> bool:
-    """Whether the history holds all that the limit lets through, which is at least the last turn, and more."""
+    """Return whether the history already has more messages than the limit would keep, so no older ones are needed.
+
+    The last turn is always kept, so a history of two messages or fewer never exceeds the limit.
+    """
     return len(history) > 2 and first_that_fits(history, limit.messages, limit.tokens) > 1
 
 
 def question_in(message: ModelMessage) -> ModelRequest | None:
-    """What the user said in a message, without the results of earlier calls."""
+    """Return only the user's text in a message, without tool results, or `None` if the user said nothing in it.
+
+    Retinue's own request to correct an answer does not count as the user's text.
+    """
     prompts = [part for part in message.parts if isinstance(part, UserPromptPart)]
     return ModelRequest(prompts) if prompts and CORRECTION not in (message.metadata or {}) else None
 
 
 def first_that_fits(history: Sequence[ModelMessage], messages: int | None, tokens: int | None) -> int:
+    """Return the lowest index from which the rest of the history fits both limits. `None` means no limit."""
     used = 0
     for count, message in enumerate(reversed(history), 1):
         used += 0 if tokens is None else estimate_tokens([message])

@@ -1,7 +1,8 @@
-"""Sending less of a transcript once it has overflowed its model's window. The transcript keeps everything.
+"""Sends less of a transcript after it has overflowed the model's context window. The stored transcript is unchanged.
 
-No provider says reliably how large its window is, so the limit is found by halving what was too much. It is kept with
-each response, and later turns and runs start from it. It grows again slowly, since halving may have gone too far.
+No provider reliably reports the size of its window, so the limit is found by halving the size that was too large. The
+limit is saved in each response's metadata, and later turns and runs start from it. It then grows slowly, because
+halving may have gone too far.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from pydantic_ai.messages import (
 )
 
 from retinue_activities.transcripts.history_limit import estimate_tokens, question_in, tokens_of_part, trim_history
-from retinue_activities.transcripts.transcript import carried_note, edited, with_note
+from retinue_activities.transcripts.transcript import edited, last_response_metadata, with_metadata
 from retinue_registry.definitions.agents import HistoryLimit
 
 _METADATA_KEY = "retinue_windows"
@@ -28,22 +29,23 @@ _TOO_LONG = "[Left out, because it is too long for the model.]"
 
 @dataclass(frozen=True)
 class Window:
-    """How much of a transcript one model can be sent."""
+    """An estimate of how much of a transcript fits in one model's context window."""
 
     key: str
-    """Names the model and the agent's definition, whose instructions and tools take part of the room."""
-    known: dict[str, int]
-    """The limits found in this conversation so far, in estimated tokens, by key."""
+    """Identifies the model and the agent's definition, whose instructions and tools take up part of the window."""
+    limits: dict[str, int]
+    """The limits found in this conversation so far, in estimated tokens, for each key."""
 
     @classmethod
     def of(cls, history: Sequence[ModelMessage], key: str) -> "Window":
-        return cls(key, carried_note(history, _METADATA_KEY))
+        """Return the window for `key`, with the limits that were saved on the history's last response."""
+        return cls(key, last_response_metadata(history, _METADATA_KEY))
 
     def fit(self, history: Sequence[ModelMessage]) -> Sequence[ModelMessage]:
-        """What fits of the history. That is the same object if all of it does."""
-        if (tokens := self.known.get(self.key)) is None or estimate_tokens(history) <= tokens:
+        """Return the part of the history that fits in the window. If all of it fits, return the same object."""
+        if (tokens := self.limits.get(self.key)) is None or estimate_tokens(history) <= tokens:
             return history
-        # One huge message is left out by itself, so that it does not push out all that came before it.
+        # A single huge message is replaced with a note, so that it does not push out all the messages before it.
         asked_at = max(at for at, message in enumerate(history) if question_in(message))
         shortened = [
             _shortened(message, tokens, keeps_question=at == asked_at, keeps_results=at == len(history) - 1 != asked_at)
@@ -52,23 +54,27 @@ class Window:
         return trim_history(shortened, HistoryLimit(tokens=tokens))
 
     def narrowed(self, history: Sequence[ModelMessage]) -> "Window | None":
-        """A window that sends less of this history, or `None` if only its newest message is left."""
+        """Return a window that sends about half as much of the history, or `None` if nothing more can be left out."""
         too_much = estimate_tokens(self.fit(history))
-        narrower = replace(self, known={**self.known, self.key: max(too_much // 2, 1)})
+        narrower = replace(self, limits={**self.limits, self.key: max(too_much // 2, 1)})
         return narrower if estimate_tokens(narrower.fit(history)) < too_much else None
 
     def widened(self) -> "Window":
-        """The window for the next turn, after one in which it left something out."""
+        """Return a slightly larger window, for the turn after a turn in which messages were left out."""
         return replace(
-            self, known={**self.known, self.key: int(self.known[self.key] * _GROWTH_FACTOR) + _GROWTH_TOKENS}
+            self, limits={**self.limits, self.key: int(self.limits[self.key] * _GROWTH_FACTOR) + _GROWTH_TOKENS}
         )
 
-    def noted_on(self, response: ModelResponse) -> ModelResponse:
-        return with_note(response, _METADATA_KEY, self.known)
+    def saved_on(self, response: ModelResponse) -> ModelResponse:
+        """Return the response with the known limits in its metadata, so that later turns start from them."""
+        return with_metadata(response, _METADATA_KEY, self.limits)
 
 
 def _shortened(message: ModelMessage, tokens: int, *, keeps_question: bool, keeps_results: bool) -> ModelMessage:
-    """The message, with a note in place of its texts if it alone takes more than the limit."""
+    """Replace a message's long texts with a note, if the message alone has more than `tokens` tokens.
+
+    `keeps_question` exempts the user's text, and `keeps_results` exempts all other parts.
+    """
     if estimate_tokens([message]) <= tokens:
         return message
     parts: list[Any] = list(message.parts)

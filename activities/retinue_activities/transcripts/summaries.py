@@ -1,6 +1,7 @@
-"""A transcript as its latest summary and the messages after that, and which of those are due for the next one.
+"""Loads a transcript as its latest summary plus the later messages, and chooses which messages to summarize next.
 
-Each summary leaves half of the limit free. Until that is full, a request only grows at its end, so prompt caches hit.
+Each summary frees half of the history limit. Until that half fills up, requests only grow at the end, so the provider's
+prompt cache keeps working.
 """
 
 from dataclasses import dataclass
@@ -23,37 +24,45 @@ from retinue_registry.store.sql.tables import SummaryRow
 
 _HEADING = "A summary of the conversation before this point:"
 _FIRST_PAGE, _LARGEST_PAGE = 32, 512
-_LONGEST_SUMMARY_TOKENS = 4000
-STRETCH_TOKENS = 50_000
-"""How much goes into one summary, under a limit that counts only messages."""
+_MAX_SUMMARY_TOKENS = 4000
+SEGMENT_TOKENS = 50_000
+"""The maximum number of tokens to summarize at once, if the history limit counts only messages."""
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
+    """Consecutive messages that are to be summarized in one request, together with the previous summary."""
+
     earlier_summary: str | None
     messages: list[ModelMessage]
     last_id: str
     open_question: str | None
-    most_tokens: int
+    """The user message that the model is still working on where the segment ends. It is kept word for word."""
+    max_tokens: int
 
     @property
     def text(self) -> str:
-        """As one text, since a provider may refuse calls to tools that are not on offer."""
+        """Return the previous summary and the messages as one plain text, for the model that summarizes them.
+
+        Plain text is used because a provider may reject calls to tools that the request does not define.
+        """
         earlier, lines = [f"The earlier summary: {self.earlier_summary}"] if self.earlier_summary else [], []
         for entry in transcript.entries(self.messages):
             lines += [f"{entry.role}: {entry.text}"] if entry.text else []
             lines += [f"assistant calls {call.name}: {json_values.dumps(call.args)}" for call in entry.tool_calls]
-        return "\n\n".join([*earlier, *(cut_to(line, self.most_tokens) for line in lines)])
+        return "\n\n".join([*earlier, *(truncate(line, self.max_tokens) for line in lines)])
 
 
 @dataclass(frozen=True)
 class Tail:
+    """The end of a transcript: its latest summary, if it has one, and the messages after that summary."""
+
     summary: SummaryRow | None
     ids: list[str]
     messages: list[ModelMessage]
 
     def within(self, limit: HistoryLimit) -> tuple[list[ModelMessage], bool]:
-        """What is sent, and whether that leaves out anything which no summary has."""
+        """Return the messages to send under the limit, and whether any message not yet summarized was left out."""
         whole = self._with_question
         room = limit.tokens and max(limit.tokens - estimate_tokens([ModelRequest(self._summary_parts)]), 1)
         first, *rest = trim_history(whole, HistoryLimit(messages=limit.messages, tokens=room))
@@ -62,9 +71,15 @@ class Tail:
 
     @property
     def whole(self) -> list[ModelMessage]:
+        """Return the summary, as a user message, followed by all later messages, with no limit applied."""
         return [ModelRequest(self._summary_parts), *self._with_question] if self.summary else self.messages
 
-    def due(self, limit: HistoryLimit, most_tokens: int) -> Stretch | None:
+    def next_segment(self, limit: HistoryLimit, max_tokens: int) -> Segment | None:
+        """Return the oldest messages, which should be summarized next, or `None` if there is nothing to summarize.
+
+        The segment ends where the remaining messages fill at longest half of the limit, if possible just before a user
+        message. It ends earlier if it would exceed `max_tokens`, and never between a tool call and its result.
+        """
         if not self.within(limit)[1]:
             return None
         cuts = [
@@ -77,17 +92,18 @@ class Tail:
         )
         wanted = next((at for at in cuts if at >= half and question_in(self.messages[at])), None)
         wanted = wanted or next((at for at in cuts if at >= half), cuts[-1])
-        most = len(self.messages) - first_that_fits(self.messages[::-1], None, most_tokens)
-        end = max((at for at in cuts if at <= min(wanted, most)), default=cuts[0])
+        longest = len(self.messages) - first_that_fits(self.messages[::-1], None, max_tokens)
+        end = max((at for at in cuts if at <= min(wanted, longest)), default=cuts[0])
         asked = (question_in(one) for one in reversed(self._with_question[: end - len(self.messages)]))
         question = None if question_in(self.messages[end]) else next(filter(None, asked))
         text = "\n".join(map(transcript.text_of, question.parts)) if question else None
-        return Stretch(
-            self.summary.text if self.summary else None, self.messages[:end], self.ids[end - 1], text, most_tokens
+        return Segment(
+            self.summary.text if self.summary else None, self.messages[:end], self.ids[end - 1], text, max_tokens
         )
 
     @property
     def _with_question(self) -> list[ModelMessage]:
+        """Return the messages, preceded by the user message that was still being answered when the summary was made."""
         question = self.summary.question if self.summary else None
         return self.messages if question is None else [ModelRequest([UserPromptPart(question)]), *self.messages]
 
@@ -97,7 +113,10 @@ class Tail:
 
 
 def load(session: Session, head: str | None, only: list[str] | None = None) -> Tail:
-    """Read backwards from `head` to the latest summary, or the latest of those in `only`."""
+    """Load the latest summary before the message `head`, and the messages after that summary.
+
+    If `only` is given, only the summaries with those ids are considered.
+    """
     ids, found, count = list[str](), list[ModelMessage](), _FIRST_PAGE
     while head:
         rows = messages.newest(session, head, count)
@@ -116,11 +135,13 @@ def load(session: Session, head: str | None, only: list[str] | None = None) -> T
     return Tail(None, ids, found)
 
 
-def most_tokens(limit: HistoryLimit) -> int:
-    return min(max(limit.tokens // 4, 1) if limit.tokens else _LONGEST_SUMMARY_TOKENS, _LONGEST_SUMMARY_TOKENS)
+def max_summary_tokens(limit: HistoryLimit) -> int:
+    """Return the maximum length of a summary in tokens: a quarter of the token limit, up to a fixed maximum."""
+    return min(max(limit.tokens // 4, 1) if limit.tokens else _MAX_SUMMARY_TOKENS, _MAX_SUMMARY_TOKENS)
 
 
-def cut_to(text: str, tokens: int) -> str:
+def truncate(text: str, tokens: int) -> str:
+    """Shorten the text to about this many tokens. A shortened text ends with an ellipsis."""
     if len(encoded := text.encode()) <= (size := tokens * BYTES_PER_TOKEN):
         return text
     return f"{encoded[: max(size - 3, 0)].decode(errors='ignore')}…"

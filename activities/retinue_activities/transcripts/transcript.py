@@ -1,4 +1,7 @@
-"""A run's conversation, as Pydantic AI's messages. It lives in SQL, and only what is new crosses Temporal."""
+"""Reads and writes a run's transcript as Pydantic AI messages.
+
+The transcript is stored in the database. Only each turn's new content passes through Temporal.
+"""
 
 import dataclasses
 import json
@@ -35,7 +38,7 @@ from retinue_registry.store.sql.tables import MessageRow, RunRow
 Part = TypeVar("Part", bound=ModelMessage | ModelRequestPart | ModelResponsePart)
 
 CORRECTION = "correction"
-"""The metadata key of a request that Retinue wrote, to have an answer corrected."""
+"""The metadata key that marks a message in which Retinue asks the model to correct its answer."""
 _INTERRUPTED = CallResult(text="The run ended before this call did. Its outcome is unknown.", failed=True)
 _NOT_STARTED = CallResult(text="The run ended before this call started, so it did not run.", failed=True)
 
@@ -47,10 +50,12 @@ _LEFT_OUT = (
 
 
 def request_id(run_id: str, turn: int) -> str:
+    """Return the id of the message that a turn sends to the model."""
     return f"{run_id}#{turn}?"
 
 
 def response_id(run_id: str, turn: int) -> str:
+    """Return the id of the model's response in a turn."""
     return f"{run_id}#{turn}"
 
 
@@ -64,7 +69,7 @@ def find(session: Session, message_id: str | None) -> ModelMessage | None:
 
 
 def serialize(message: ModelMessage) -> messages.Body:
-    """A message as it is stored. Raises `ValueError` for one that cannot be, such as for a huge number."""
+    """Convert a message to the JSON that is stored. Raises `ValueError` if it cannot be, as with a huge number."""
     [body] = ModelMessagesTypeAdapter.dump_python([message], mode="json")
     json.dumps(body)
     return dict(body)
@@ -75,11 +80,15 @@ def append(session: Session, run: RunRow, message_id: str, message: ModelMessage
 
 
 def next_request(session: Session, run: RunRow, last: ModelMessage | None, new: TurnRequest) -> ModelRequest:
-    """The results of the last response's calls and, on the first turn, the run's input."""
+    """Build the message that a turn sends to the model.
+
+    It holds the results of the last response's tool calls and, in the first turn, the run's input. After an invalid
+    answer, it holds the request for a correction.
+    """
     calls = last.tool_calls if isinstance(last, ModelResponse) else []
     if new.turn > 1 and not calls:
         return ModelRequest([UserPromptPart(texts.get(session, new.results[0].text))], metadata={CORRECTION: True})
-    # A conversation that is taken up again may have stopped in mid-call. Providers refuse a call with no result.
+    # The conversation's previous run may have ended during a call, and providers reject a call that has no result.
     keys = (messages.call_key(str(run.head), at) for at in range(len(calls)))
     results = new.results if new.turn > 1 else [_result_so_far(session, key) for key in keys]
     returns = [
@@ -96,6 +105,7 @@ def next_request(session: Session, run: RunRow, last: ModelMessage | None, new: 
 
 
 def _within_limit(results: Iterable[CallResult]) -> Iterator[CallResult]:
+    """Yield a turn's tool results, with a note in place of each long result that would exceed the turn's size limit."""
     room = limits.TURN_RESULTS_BYTES
     for result in results:
         if isinstance(result.text, str) or result.text.bytes <= room:
@@ -106,7 +116,10 @@ def _within_limit(results: Iterable[CallResult]) -> Iterator[CallResult]:
 
 
 def _result_so_far(session: Session, call_key: str) -> CallResult:
-    """What the record has of a call whose run ended in the middle of a turn."""
+    """Return the stored result of a call whose run ended in the middle of a turn.
+
+    If there is no result, return a note that says whether the call had started.
+    """
     if row := tool_calls.find(session, call_key):
         return _INTERRUPTED if row.result is None else recorded_result(row)
     if child := runs.latest_for_call(session, call_key):
@@ -114,18 +127,22 @@ def _result_so_far(session: Session, call_key: str) -> CallResult:
     return _NOT_STARTED
 
 
-def carried_note(history: Sequence[ModelMessage], key: str) -> dict[str, Any]:
-    """What has been learnt of the providers is kept with each response, so later turns and runs start from it."""
+def last_response_metadata(history: Sequence[ModelMessage], key: str) -> dict[str, Any]:
+    """Return the metadata under `key` on the history's last response, or an empty dict.
+
+    Facts learned about a provider, such as its window size, are saved on each response for later turns and runs.
+    """
     last = next((message for message in reversed(history) if isinstance(message, ModelResponse)), None)
     return (last.metadata or {}).get(key, {}) if last else {}
 
 
-def with_note(response: ModelResponse, key: str, note: Mapping[str, Any]) -> ModelResponse:
-    return edited(response, metadata={**(response.metadata or {}), key: note}) if note else response
+def with_metadata(response: ModelResponse, key: str, value: Mapping[str, Any]) -> ModelResponse:
+    """Return a copy of the response with `value` in its metadata under `key`. An empty value is not saved."""
+    return edited(response, metadata={**(response.metadata or {}), key: value}) if value else response
 
 
 def readable_arguments(part: ToolCallPart) -> str | dict[str, Any] | None:
-    """A call's arguments as they came if they are a JSON object, and else an object that holds their text."""
+    """Return a call's arguments unchanged if they are a JSON object, or else wrap their raw text in an object."""
     with suppress(ValueError):
         if isinstance(json_values.loads(raw_arguments(part)), dict):
             return part.args if not isinstance(part.args, str) or part.args.strip() else None
@@ -133,17 +150,23 @@ def readable_arguments(part: ToolCallPart) -> str | dict[str, Any] | None:
 
 
 def text_of(part: ModelRequestPart | ModelResponsePart) -> str:
-    """The text that makes up the bulk of a message's part."""
+    """Return the main text of a message's part: a tool call's arguments, or any other part's content."""
     return str(part.args if isinstance(part, ToolCallPart) else getattr(part, "content", ""))
 
 
 def edited(part: Part, **fields: Any) -> Part:
-    """A copy of a message or a part with other values. `dataclasses.replace` does not type-check on their unions."""
+    """Return a copy of a message or a part with some fields replaced.
+
+    This wraps `dataclasses.replace`, which does not type-check on Pydantic AI's union types.
+    """
     return dataclasses.replace(part, **fields)
 
 
 def well_formed(value: Any) -> Any:
-    """A response with its lone surrogates replaced. JSON can spell them, and nothing can store them."""
+    """Replace the lone Unicode surrogates in every string inside a value. Dataclasses are changed in place.
+
+    A provider's JSON can contain lone surrogates, but they cannot be encoded for the database.
+    """
     if isinstance(value, str):
         return unicode.well_formed(value)
     if isinstance(value, list):
@@ -157,20 +180,23 @@ def well_formed(value: Any) -> Any:
 
 
 def turn_of(session: Session, run: RunRow, turn: int | None) -> tuple[int, str]:
-    """A turn that asked the model, by default the last, and the id of the last message that it sent."""
+    """Return a turn's number and the id of the last message that the turn sent to the model.
+
+    `turn` defaults to the run's last turn. Raises `unknown_turn` if the run did not ask its model in that turn.
+    """
     if run.kind != "agent":
         raise RetinueError(
-            "wrong_kind", f"'{run.id}' is a flow's run, which has no turns. Name one of its agents' runs."
+            "wrong_kind", f"'{run.id}' is a run of a flow, which has no turns. Name the run of one of its agents."
         )
     last = run.last_sent_turn
     if 1 <= (turn := last if turn is None else turn) <= last:
         if session.get(MessageRow, request_id(run.id, turn)):
             return turn, request_id(run.id, turn)
-        # The first turn of a resume or a fork begins with a message of another run's.
+        # The first turn of a resume or a fork sends a message that another run stored.
         response = session.get(MessageRow, response_id(run.id, turn))
         if head := response.parent_id if response else run.head if turn == run.turn else None:
             return turn, head
-        message = f"Turn {turn} of '{run.id}' was answered in the run that it resumes. Look there."
+        message = f"Turn {turn} of '{run.id}' was answered in the run that it resumes. Ask for that run's turn."
     else:
         turns = {0: "has had no turn", 1: "has only turn 1"}.get(last, f"has the turns 1 to {last}. Name one of them")
         message = f"'{run.id}' {turns}."
@@ -178,19 +204,21 @@ def turn_of(session: Session, run: RunRow, turn: int | None) -> tuple[int, str]:
 
 
 def read(session: Session, head: str, count: int) -> list[Message]:
-    """The last `count` messages up to `head`, as users see them."""
+    """Return the last `count` messages up to the message `head`, in the form that the public API shows."""
     return [
         Message(**dict(entry)) for entry in entries(parse(row.body for row in messages.newest(session, head, count)))
     ]
 
 
 def entries(history: Iterable[ModelMessage]) -> tuple[SentMessage, ...]:
-    """Each result of a call is an entry of its own."""
+    """Flatten Pydantic AI messages into user, assistant and tool entries. Each tool result becomes its own entry."""
     found = []
     for message in history:
         if isinstance(message, ModelResponse):
             text = "".join(part.content for part in message.parts if isinstance(part, TextPart))
-            found.append(SentMessage(role="assistant", text=text, tool_calls=tuple(map(_call, message.tool_calls))))
+            found.append(
+                SentMessage(role="assistant", text=text, tool_calls=tuple(map(_message_call, message.tool_calls)))
+            )
             continue
         for part in message.parts:
             if isinstance(part, ToolReturnPart):
@@ -202,7 +230,10 @@ def entries(history: Iterable[ModelMessage]) -> tuple[SentMessage, ...]:
 
 
 def from_entries(found: Iterable[SentMessage]) -> list[ModelMessage]:
-    """The reverse of `entries`. A result is paired with its call when it is sent."""
+    """Convert user, assistant and tool entries back into Pydantic AI messages.
+
+    Tool results get no tool name here. `fit_transcript` fills it in from the call when the messages are sent.
+    """
     history: list[ModelMessage] = []
     for is_reply, group in groupby(found, lambda entry: entry.role == "assistant"):
         if is_reply:
@@ -223,7 +254,7 @@ def _part_of(entry: SentMessage) -> ModelRequestPart:
     return ToolReturnPart("", entry.text, entry.tool_call_id or "", outcome="failed" if entry.failed else "success")
 
 
-def _call(part: ToolCallPart) -> MessageCall:
+def _message_call(part: ToolCallPart) -> MessageCall:
     return MessageCall(
         id=part.tool_call_id,
         name=part.tool_name,

@@ -1,6 +1,8 @@
-"""Stored files. Each is first uploaded, in short transactions that lock no tree, and then linked to a lineage.
+"""Stores files, and controls which runs can read them.
 
-A link is what lets a run read a file. So whatever is reached through one is read past the scope.
+A file is first uploaded, in short transactions that lock no tree. It is then linked to a `lineage`: the id of the trees
+that share messages, which are a conversation, or a run and its resumes. The link is what allows a run to read the file,
+so queries that go through a link skip the tenant filter.
 """
 
 import asyncio
@@ -25,9 +27,12 @@ _REMOVED_AT_ONCE = 5
 
 
 async def upload(database: Database, file: File, tenant: str | None, user: str | None) -> FileInfo:
-    """Store a file, unless this owner has it already. Either way it is kept for a day, for a run to take."""
-    await asyncio.to_thread(lambda: file.handle)
-    info, is_complete = await database.write(_begin_upload, file, tenant or "", user)
+    """Store a file in chunks, unless this tenant and user have already uploaded it.
+
+    Either way, the file is then kept for at least a day, so that a run can be started with it.
+    """
+    await asyncio.to_thread(lambda: file.handle)  # Computing the handle hashes the file, so it is done in a thread.
+    info, is_complete = await database.write(_start_upload, file, tenant or "", user)
     if not is_complete:
         for position in range(0, len(file.data), _CHUNK_BYTES):
             await database.write(_put_chunk, info.id, position, file.data)
@@ -35,7 +40,8 @@ async def upload(database: Database, file: File, tenant: str | None, user: str |
     return info
 
 
-def _begin_upload(session: Session, file: File, tenant: str, user: str | None) -> tuple[FileInfo, bool]:
+def _start_upload(session: Session, file: File, tenant: str, user: str | None) -> tuple[FileInfo, bool]:
+    """Create or renew an upload's row. Return the file's details, and whether its content is already stored."""
     file_id = f"upload_{digests.of(session, repr((tenant, user, file._digest)))}"
     info = FileInfo(id=file_id, handle=file.handle, name=file.name, media_type=file.media_type, size=len(file.data))
     while (row := session.get(FileRow, file_id, with_for_update=True)) is None:
@@ -52,16 +58,17 @@ def _put_chunk(session: Session, file_id: str, position: int, data: bytes) -> No
 
 
 def require_upload(session: Session, file_id: str) -> FileRow:
+    """Return the row of a completely uploaded file, or raise `unknown_file`."""
     if (row := session.get(FileRow, file_id)) is None or not row.is_complete:
         raise unknown_file(file_id)
     return row
 
 
 def require_uploads(session: Session, file_ids: Sequence[str], tenant: str | None) -> list[FileInfo]:
-    """For a run of this tenant, which cannot have another's."""
+    """Return the details of uploads for a run of `tenant`. Another tenant's upload raises `unknown_file`."""
     rows = [require_upload(session, file_id) for file_id in dict.fromkeys(file_ids)]
-    if stray := [row.id for row in rows if row.tenant not in ("", tenant)]:
-        raise unknown_file(stray[0])
+    if foreign := [row.id for row in rows if row.tenant not in ("", tenant)]:
+        raise unknown_file(foreign[0])
     return [row.info for row in rows]
 
 
@@ -72,7 +79,8 @@ def unknown_file(name: str) -> RetinueError:
 
 
 def link(session: Session, tree: TreeRow, files: Iterable[FileInfo]) -> None:
-    for info in sorted(files, key=lambda info: info.id):  # They are locked in one order.
+    """Give the runs that share this tree's messages access to the files, and stop the files from expiring."""
+    for info in sorted(files, key=lambda info: info.id):  # A fixed order of locks prevents deadlocks.
         if (row := session.get(FileRow, info.id, with_for_update=True, execution_options=scopes.UNSCOPED)) is None:
             raise unknown_file(info.id)
         key = {"lineage": tree.lineage, "handle_digest": digests.of(session, info.handle)}
@@ -84,7 +92,11 @@ def link(session: Session, tree: TreeRow, files: Iterable[FileInfo]) -> None:
 def linked(
     session: Session, lineage: str, handles: Sequence[str] | None = None, limit: int | None = None
 ) -> list[FileInfo]:
-    """Those of these handles that work in the lineage; or else its files, oldest first."""
+    """Return the files that the runs of a lineage (a conversation, or a run and its resumes) can read.
+
+    If `handles` is given, return the files with those handles, in that order, and skip unknown handles. Otherwise
+    return the newest `limit` files, oldest first.
+    """
     query = select(col(FileRow.info)).join(FileLinkRow, col(FileLinkRow.file_id) == FileRow.id)
     query = query.where(FileLinkRow.lineage == lineage).execution_options(**scopes.UNSCOPED)
     if handles is None:
@@ -98,6 +110,7 @@ def linked(
 
 
 def load(session: Session, info: FileInfo) -> File:
+    """Read a file's content from its chunks. The caller must already have checked access to the file."""
     data = bytearray()
     for position in range(0, info.size, _CHUNK_BYTES):
         query = select(FileChunkRow.data).filter_by(file_id=info.id, position=position)
@@ -110,7 +123,10 @@ def load(session: Session, info: FileInfo) -> File:
 
 
 def unlink_some(session: Session, lineage: str) -> bool:
-    """Take a few files off a lineage that is pruned, and remove those that nothing else needs. True if any were."""
+    """Unlink a few files from a conversation or run that is being pruned, and delete the files left unused.
+
+    Return `True` if any file was unlinked, in which case there may be more.
+    """
     links = session.exec(select(FileLinkRow).where(FileLinkRow.lineage == lineage).limit(_REMOVED_AT_ONCE)).all()
     for one in links:
         session.delete(one)
@@ -120,11 +136,12 @@ def unlink_some(session: Session, lineage: str) -> bool:
 
 
 def expired(session: Session, at: datetime) -> Sequence[str]:
+    """Return the ids of a few uploads whose retention ended before `at`."""
     return session.exec(select(FileRow.id).where(col(FileRow.expires_at) < at).limit(_REMOVED_AT_ONCE)).all()
 
 
 def erase_uploads(session: Session, tenant: str | None, user: str | None, before: datetime) -> bool:
-    """Remove a few of an owner's uploads that no run has. Returns True if there may be more."""
+    """Delete a few unused files that a tenant or a user uploaded before `before`. Return `True` if more may remain."""
     query = select(FileRow).where(col(FileRow.expires_at) <= before + UPLOAD_RETENTION).limit(_REMOVED_AT_ONCE)
     query = query.filter_by(tenant=tenant) if tenant else query
     rows = session.exec(query.filter_by(user_digest=digests.of(session, user)) if user else query).all()
@@ -135,6 +152,7 @@ def erase_uploads(session: Session, tenant: str | None, user: str | None, before
 
 
 def remove_unused(session: Session, file_ids: Iterable[str]) -> None:
+    """Delete each of these files that is neither linked to a run nor within the retention time of its upload."""
     for file_id in sorted(file_ids):
         row = session.get(FileRow, file_id, with_for_update=True)
         if row is None or (row.expires_at and row.expires_at > now()):

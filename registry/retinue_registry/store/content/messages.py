@@ -1,4 +1,7 @@
-"""Transcripts, as chains of immutable messages. Of a message's body, the store reads only its kind."""
+"""Stores transcripts as chains of immutable messages, in which each message points to the one before it.
+
+The `head` of a transcript is the id of its last message. The store reads only the `kind` field of a message's body.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +18,13 @@ _COPIED_AT_ONCE = 50
 
 
 def find(session: Session, message_id: str) -> Body | None:
+    """Return the body of the message with this id, or `None` if there is no such message."""
     row = session.get(MessageRow, message_id)
     return row.body if row else None
 
 
 def append(session: Session, run: RunRow, message_id: str, body: Body, is_response: bool) -> None:
+    """Add a message to the end of a run's transcript, and make it the run's head."""
     inserts.append(
         session, MessageRow, id=message_id, parent_id=run.head, root_id=run.root_id, body=body, is_response=is_response
     )
@@ -27,7 +32,7 @@ def append(session: Session, run: RunRow, message_id: str, body: Body, is_respon
 
 
 def begin_with(session: Session, run: RunRow, earlier: Sequence[Body]) -> None:
-    """Give a new root the messages that come before its input."""
+    """Start a new root run's transcript with the messages that come before the run's input."""
     rows = []
     for number, body in enumerate(earlier, 1):
         fields = {"root_id": run.id, "parent_id": run.head, "body": body, "is_response": body["kind"] == "response"}
@@ -38,7 +43,10 @@ def begin_with(session: Session, run: RunRow, earlier: Sequence[Body]) -> None:
 
 
 def copy(session: Session, head: str, root_id: str, prefix: str) -> str:
-    """Give a tree its own copy of a transcript, which outlives the pruning of the original. Returns its head."""
+    """Copy the transcript that ends at `head`, with its summaries, into a tree. Return the copy's last message id.
+
+    The copy remains when the original run is pruned.
+    """
     parent_id, count = None, 0
     for page_head in page_heads(session, head, _COPIED_AT_ONCE):
         rows, originals = [], newest(session, page_head, _COPIED_AT_ONCE)
@@ -54,41 +62,47 @@ def copy(session: Session, head: str, root_id: str, prefix: str) -> str:
 
 
 def copy_id(prefix: str, number: int) -> str:
-    """The id of a message from before a run's first turn."""
+    """Return the id for a message that comes before a run's first turn, such as a copied or a given message."""
     return f"{prefix}#earlier{number}"
 
 
 def call_key(response_id: str, index: int) -> str:
-    """The key of one of a response's calls, such as `run#4.0`. It stays the same through a resume."""
+    """Return the key that identifies one tool call of a response, such as `run#4.0`. A resume keeps the same key."""
     return f"{response_id}.{index}"
 
 
 def split_call_key(key: str) -> tuple[str, str]:
-    """The response's id, and the call's index."""
+    """Split a call's key into the id of its response and the call's index in that response."""
     response_id, _, index = key.rpartition(".")
     return response_id, index
 
 
 def is_from_turn_on(key: str, run_id: str | None, turn: int) -> bool:
-    """Whether the call with this key is this run's, in this turn or a later one."""
-    caller_id, _, its_turn = split_call_key(key)[0].rpartition("#")
-    return caller_id == run_id and int(its_turn) >= turn
+    """Return whether the call with this key was made by the given run, in `turn` or in a later turn."""
+    caller_id, _, call_turn = split_call_key(key)[0].rpartition("#")
+    return caller_id == run_id and int(call_turn) >= turn
 
 
 def newest(session: Session, head: str, count: int, after: str | None = None) -> list[MessageRow]:
-    """The last `count` messages up to and including `head`, oldest first. It goes no further back than `after`."""
+    """Return the last `count` messages up to and including `head`, oldest first.
+
+    If `after` is given, only messages that come after the message with that id are returned.
+    """
     links = _links(head, count, after)
     return list(session.exec(select(MessageRow).join(links, links.c.id == MessageRow.id).order_by(links.c.age.desc())))
 
 
 def page_heads(session: Session, head: str, size: int) -> list[str]:
-    """The id of the last message of each page of a transcript, oldest first. Only the first page may be short."""
+    """Split a transcript into pages of `size` messages, and return the id of each page's last message, oldest first.
+
+    Only the first page may have fewer messages.
+    """
     links = _links(head, None, None)
     return list(session.exec(select(links.c.id).where(links.c.age % size == 0).order_by(links.c.age.desc())))
 
 
 def _links(head: str, count: int | None, after: str | None) -> CTE:
-    """The messages from `head` backwards, each with its distance from it."""
+    """Build a recursive query for the messages from `head` backwards. Its `age` column is the distance from `head`."""
     link = (col(MessageRow.id), col(MessageRow.parent_id))
     links = select(*link, literal(0).label("age")).where(MessageRow.id == head).cte(recursive=True)
     parents = select(*link, links.c.age + 1).where(MessageRow.id == links.c.parent_id, MessageRow.id != (after or ""))

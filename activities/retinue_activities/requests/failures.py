@@ -1,4 +1,4 @@
-"""What a model's reply or error means: that it can be used, or else why not, and what is to be done next."""
+"""Classifies a model's reply or a provider's error: whether the request failed, why, and what to do next."""
 
 import re
 from dataclasses import dataclass, replace
@@ -14,9 +14,11 @@ from retinue_registry.records.runs import Outcome
 
 
 class Action(Enum):
+    """What to do after a request has failed."""
+
     RETRY = auto()
     TRIM = auto()
-    """Send less of the transcript. If nothing more can be left out, go to the next model."""
+    """Send less of the transcript. If nothing more can be left out, try the next model."""
     NEXT_MODEL = auto()
     FAIL = auto()
 
@@ -39,6 +41,7 @@ class Reason(StrEnum):
     INVALID_REQUEST = auto()
 
 
+# For each reason: the default action, and the advice that ends the run's error message.
 _HANDLING = {
     Reason.UNAVAILABLE: (Action.RETRY, "Resume the run once the provider is back, or add fallback_models."),
     Reason.RATE_LIMITED: (Action.RETRY, "Resume the run later, and lower the load with app.limit_provider."),
@@ -67,7 +70,7 @@ _REASON_OF_CODE = {
     "invalid_prompt": Reason.REFUSED,  # OpenAI
     "model_decommissioned": Reason.MODEL_NOT_FOUND,  # Groq
 }
-_REASON_OF_ENDING = {
+_REASON_OF_FINISH = {
     "content_filter": Reason.REFUSED,
     "guardrail_intervened": Reason.REFUSED,  # Bedrock
     "error": Reason.UNAVAILABLE,
@@ -76,7 +79,7 @@ _REASON_OF_ENDING = {
     "pause_turn": Reason.UNAVAILABLE,  # Anthropic
 }
 _REASON_OF_STATUS = {409: Reason.UNAVAILABLE, 410: Reason.MODEL_NOT_FOUND, 413: Reason.CONTEXT_OVERFLOW}
-# The first class that fits counts.
+# The first class that matches the error decides, so subclasses come before their base classes.
 _REASON_OF_CLASS: dict[type[Exception], Reason] = {
     errors.ModelQuotaExceededError: Reason.QUOTA,
     errors.ModelContextWindowExceededError: Reason.CONTEXT_OVERFLOW,
@@ -90,7 +93,7 @@ _REASON_OF_CLASS: dict[type[Exception], Reason] = {
     errors.UserError: Reason.INVALID_REQUEST,
     errors.ModelAPIError: Reason.UNAVAILABLE,
 }
-# What a bare `ModelHTTPError` means, as a provider of the user's own may raise it. A 5xx is `UNAVAILABLE`.
+# A user's own provider may raise a plain `ModelHTTPError`, which only its status classifies. A 5xx is `UNAVAILABLE`.
 _REASON_OF_BARE_STATUS = {
     401: Reason.AUTHENTICATION,
     402: Reason.QUOTA,
@@ -99,95 +102,102 @@ _REASON_OF_BARE_STATUS = {
     408: Reason.UNAVAILABLE,
     429: Reason.RATE_LIMITED,
 }
-_LONGEST_CAUSE = 2000
-# Pydantic AI takes a local model's reasoning out of its text on some protocols only.
+_MAX_CAUSE_LENGTH = 2000
+# Local models put their reasoning in `<think>` tags, which Pydantic AI removes from the text on some protocols only.
 _ONLY_REASONING = re.compile(r"\s*<think>(?:(?!</think>).)*+(?:</think>\s*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Fault:
-    """Why a request gave nothing that a run can go on with."""
+class Failure:
+    """Describes why a request to a model gave no usable response, and what to do next."""
 
     reason: Reason
     cause: str
-    """What happened, for the operator. It may quote the provider."""
+    """A description of what happened, for the operator. It may quote the provider."""
     action: Action
     retry_after: timedelta | None = None
     status: int | None = None
-    """Of the HTTP response."""
+    """The status code of the HTTP response, if there was a response."""
 
     @classmethod
-    def of(cls, reason: Reason, cause: str) -> "Fault":
-        return cls(reason, unicode.well_formed(cause)[:_LONGEST_CAUSE], _HANDLING[reason][0])
+    def of(cls, reason: Reason, cause: str) -> "Failure":
+        """Build a failure with the default action for its reason."""
+        return cls(reason, unicode.well_formed(cause)[:_MAX_CAUSE_LENGTH], _HANDLING[reason][0])
 
     def outcome(self, model: ModelBinding, requests: int = 1) -> Outcome:
-        """The end of a run for which this fault was the last."""
+        """Return the `model_error` outcome of a run that ends with this failure, with advice on how to fix it."""
         times = f" {requests} times" if requests > 1 else ""
         message = f"The request to {model} failed{times}: {self.cause.rstrip('.')}. {_HANDLING[self.reason][1]}"
         return Outcome.failed("model_error", message, self.reason.value)
 
 
-class FaultError(Exception):
-    """Ends a request whose fault is known."""
+class RequestFailed(Exception):
+    """Raised to abort a request whose failure has already been classified."""
 
-    def __init__(self, fault: Fault) -> None:
-        super().__init__(fault.cause)
-        self.fault = fault
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.cause)
+        self.failure = failure
 
 
-def fault_of_error(error: Exception) -> Fault:
-    if isinstance(error, FaultError):
-        return error.fault
-    fault = Fault.of(_reason_of(error), str(error) or type(error).__name__)
+def failure_of_error(error: Exception) -> Failure:
+    """Classify an exception that a request to a model raised, taking the provider's retry headers into account."""
+    if isinstance(error, RequestFailed):
+        return error.failure
+    failure = Failure.of(_reason_of(error), str(error) or type(error).__name__)
     if not isinstance(error, errors.ModelAPIError):
-        # An exception of a parser, or of the user's own model, would come again.
-        return replace(fault, action=Action.NEXT_MODEL) if fault.action is Action.RETRY else fault
-    fault = replace(fault, status=getattr(error, "status_code", None))
-    if error.provider_error_type == "run_error":  # The model is another Retinue's agent, whose tools would run again.
-        return replace(Fault.of(Reason.UNAVAILABLE, fault.cause), action=Action.NEXT_MODEL)
+        # An exception from a parser, or from the user's own model class, would only be raised again by a retry.
+        return replace(failure, action=Action.NEXT_MODEL) if failure.action is Action.RETRY else failure
+    failure = replace(failure, status=getattr(error, "status_code", None))
+    # The model is an agent that another Retinue server serves. A retry would run that agent's tools again.
+    if error.provider_error_type == "run_error":
+        return replace(Failure.of(Reason.UNAVAILABLE, failure.cause), action=Action.NEXT_MODEL)
     if seconds := error.retry_after or _fractional_retry_after(error):
-        fault = replace(fault, retry_after=timedelta(seconds=min(seconds, limits.LONGEST_WAIT.total_seconds())))
-    # A stream's headers were sent before its error was known.
+        failure = replace(failure, retry_after=timedelta(seconds=min(seconds, limits.LONGEST_WAIT.total_seconds())))
+    # The retry header of a stream is ignored, because it was sent before the error happened.
     should_retry = (
         error.provider_retry_hint if isinstance(error, errors.ModelHTTPError) and not error.in_stream else None
     )
-    if should_retry is True and fault.reason not in (Reason.QUOTA, Reason.CONTEXT_OVERFLOW):
-        return replace(fault, action=Action.RETRY)
-    if should_retry is False and fault.action is Action.RETRY:
-        return replace(fault, action=Action.NEXT_MODEL)
-    return fault
+    if should_retry is True and failure.reason not in (Reason.QUOTA, Reason.CONTEXT_OVERFLOW):
+        return replace(failure, action=Action.RETRY)
+    if should_retry is False and failure.action is Action.RETRY:
+        return replace(failure, action=Action.NEXT_MODEL)
+    return failure
 
 
-def fault_of_reply(response: ModelResponse) -> Fault | None:
-    """`None` for a reply that has an answer or calls, and that its provider saw through."""
+def failure_of_reply(response: ModelResponse) -> Failure | None:
+    """Return why a response cannot be used, or `None` if it ended properly and has an answer or tool calls."""
     details = response.provider_details or {}
-    own_ending = str(details.get("finish_reason"))
-    for ending in (own_ending, str(response.finish_reason)):
-        if reason := _REASON_OF_ENDING.get(ending):
-            return Fault.of(reason, f"the reply ended with {ending!r}. {details.get('refusal') or ''}".strip())
+    raw_finish_reason = str(details.get("finish_reason"))
+    for finish_reason in (raw_finish_reason, str(response.finish_reason)):
+        if reason := _REASON_OF_FINISH.get(finish_reason):
+            return Failure.of(reason, f"the reply ended with {finish_reason!r}. {details.get('refusal') or ''}".strip())
     if (calls := len(response.tool_calls)) > limits.CALLS_PER_TURN:
         cause = f"it made {calls} calls in one turn, and the limit is {limits.CALLS_PER_TURN}"
-        return Fault.of(Reason.TOO_MANY_CALLS, cause)
+        return Failure.of(Reason.TOO_MANY_CALLS, cause)
     text = response.text or ""
     if calls or (text.strip() and not _ONLY_REASONING.fullmatch(text)):
         return None
-    if own_ending == "model_context_window_exceeded":
-        return Fault.of(Reason.CONTEXT_OVERFLOW, "the window had no room left for an answer")
+    if raw_finish_reason == "model_context_window_exceeded":
+        return Failure.of(Reason.CONTEXT_OVERFLOW, "the window had no room left for an answer")
     if response.finish_reason == "length":
-        return Fault.of(Reason.MAX_TOKENS, "the reply was cut off before it had an answer")
-    return Fault.of(
+        return Failure.of(Reason.MAX_TOKENS, "the reply was cut off before it had an answer")
+    return Failure.of(
         Reason.EMPTY,
         "the reply had reasoning, and no answer" if response.thinking or text.strip() else "the reply was empty",
     )
 
 
 def _fractional_retry_after(error: errors.ModelAPIError) -> float | None:
-    """Pydantic AI reads only whole seconds, as HTTP has them. OpenAI's and Anthropic's clients take fractions too."""
+    """Return the seconds in a `Retry-After` header that has a fraction, such as `1.5`, or else `None`.
+
+    Pydantic AI reads only whole seconds, as HTTP specifies. OpenAI's and Anthropic's clients accept fractions too.
+    """
     header = (error.headers or {}).get("retry-after", "") if isinstance(error, errors.ModelHTTPError) else ""
     return float(header) if re.fullmatch(r"[0-9]{1,9}\.[0-9]+", header) else None
 
 
 def _reason_of(error: Exception) -> Reason:
+    """Return the reason for an error, from the provider's error code, else the HTTP status, else the error's class."""
     if isinstance(error, errors.ModelAPIError):
         for code in (error.provider_error_code, error.provider_error_type):
             if reason := _REASON_OF_CODE.get(code or ""):

@@ -11,7 +11,7 @@ from retinue import ModelBinding
 from retinue.testing import Call, call
 from retinue_activities.app.providers import Price
 from retinue_activities.requests.attempts import Attempt
-from retinue_activities.requests.faults import fault_of_error
+from retinue_activities.requests.failures import failure_of_error
 from tests.support.provider import TOKENS, fail, hang, reply
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
@@ -89,7 +89,7 @@ async def test_what_no_retry_can_mend_goes_to_the_fallback_at_once_or_fails_with
 
 
 def test_a_retry_after_with_a_fraction_is_read():
-    assert fault_of_error(ModelHTTPError(429, "a", headers={"retry-after": "1.5"})).retry_after == timedelta(
+    assert failure_of_error(ModelHTTPError(429, "a", headers={"retry-after": "1.5"})).retry_after == timedelta(
         seconds=1.5
     )
 
@@ -111,9 +111,9 @@ async def test_the_reason_reaches_a_flow_and_the_json_and_other_errors_have_none
 
 
 def pauses_in_an_outage(fallback):
-    model, fault = ModelBinding.model_validate("openai:a"), fault_of_error(ModelHTTPError(503, "a"))
+    model, failure = ModelBinding.model_validate("openai:a"), failure_of_error(ModelHTTPError(503, "a"))
     attempt, pauses = Attempt(1, (model, *filter(None, [fallback])), per_model=5), []
-    while attempt.model == model and (following := attempt.after(fault, fallback)):
+    while attempt.model == model and (following := attempt.next_after(failure, fallback)):
         attempt, pause = following
         pauses.append(pause)
     return pauses
