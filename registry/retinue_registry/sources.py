@@ -1,4 +1,7 @@
-"""Where agents come from: code, the database and custom sources. The lowest priority wins a name."""
+"""Looking up agents and flows in their sources: code, the database and custom sources.
+
+If several sources have a name, the source with the lowest priority number owns the name.
+"""
 
 import asyncio
 import builtins
@@ -18,12 +21,12 @@ CODE = "code"
 DATABASE = "database"
 CODE_PRIORITY = 0
 DATABASE_PRIORITY = 100
-SOURCE_SECONDS = 10.0  # A run cannot stop while it waits for a source.
-_BATCH = 1000
+SOURCE_SECONDS = 10.0  # The time limit for a custom source. A run cannot stop while it waits for a source.
+_BATCH_SIZE = 1000
 
 
 class AgentVersion(Frozen):
-    """A definition and where it came from. Only the database records a time, an author and a note."""
+    """A definition and the source that it came from. Only the database records a time, an author and a note."""
 
     definition: Definition
     source: str
@@ -32,10 +35,10 @@ class AgentVersion(Frozen):
     author: str | None = None
     note: str | None = None
     label: str | None = None
-    """The label that it was saved under, if it was."""
+    """The label that this version was saved under, if any."""
 
     replaces: int | None = None
-    """The version that was current before it, or when it was saved under its label."""
+    """The version that was current before this version, or when this version was saved under its label."""
 
     @property
     def name(self) -> str:
@@ -49,7 +52,7 @@ class AgentVersion(Frozen):
 
     @property
     def kind_in_words(self) -> str:
-        """ "an agent" or "a flow", for a message."""
+        """The words "an agent" or "a flow", for use in a message."""
         return "a flow" if self.definition.kind == "flow" else "an agent"
 
     def __str__(self) -> str:
@@ -58,26 +61,29 @@ class AgentVersion(Frozen):
 
 @runtime_checkable
 class AgentSource(Protocol):
-    """A read-only supply of agents, for `app.add_source`."""
+    """A read-only source of agents, which `app.add_source` registers."""
 
     async def get(self, name: str) -> Definition | None:
-        """The current definition with this name, if the source has one."""
+        """Return the current definition with this name, or `None` if the source has none."""
 
     async def list(self) -> Sequence[Definition]:
-        """Every current definition."""
+        """Return every current definition."""
 
 
 @runtime_checkable
 class VersionedAgentSource(AgentSource, Protocol):
-    """A source whose agents can be pinned."""
+    """A source that keeps versions, so that callers can pin its agents."""
 
     async def get_version(self, name: str, version: int) -> Definition | None:
-        """The definition at that version, or `None` if the source lacks it."""
+        """Return the definition at this version, or `None` if the source does not have that version."""
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The first `limit` current definitions of a kind whose names come after `after`. `None` leaves a part open."""
+    """A request for the first `limit` current definitions of one `kind` whose names sort after `after`.
+
+    A field that is `None` sets no restriction.
+    """
 
     kind: str | None = None
     after: str | None = None
@@ -85,7 +91,7 @@ class Listing:
 
 
 class Layer(Protocol):
-    """What the catalog needs of each kind of source."""
+    """The interface through which the catalog reads one source of definitions."""
 
     @property
     def priority(self) -> int: ...
@@ -93,13 +99,15 @@ class Layer(Protocol):
     async def find(self, name: str, version: int | None = None) -> AgentVersion | None: ...
 
     async def list(self, wanted: Listing) -> Iterable[AgentVersion]:
-        """At least the wanted definitions, in any order. A layer that cannot select returns all that it has."""
+        """Return at least the wanted definitions, in any order. A layer that cannot filter returns all it has."""
 
     async def names(self) -> Iterable[str]: ...
 
 
 @dataclass(frozen=True)
 class CodeLayer:
+    """The definitions that the app registers in code. They have no versions."""
+
     definitions: Mapping[str, Definition]
     priority: int = CODE_PRIORITY
 
@@ -117,6 +125,8 @@ class CodeLayer:
 
 @dataclass(frozen=True)
 class CustomLayer:
+    """A user's `AgentSource`, with a time limit on each call, and with its failures raised as `source_error`."""
+
     source: AgentSource
     name: str
     priority: int
@@ -154,7 +164,7 @@ class CustomLayer:
 
 @dataclass
 class ForgivingLayer:
-    """A layer that counts as empty once its source has failed."""
+    """A wrapper that treats a layer as empty once its source has failed, and appends the error to `failures`."""
 
     layer: Layer
     failures: builtins.list[RetinueError]
@@ -165,17 +175,18 @@ class ForgivingLayer:
         return self.layer.priority
 
     async def find(self, name: str, version: int | None = None) -> AgentVersion | None:
-        return await self._ask(lambda: self.layer.find(name, version))
+        return await self._unless_failed(lambda: self.layer.find(name, version))
 
     async def list(self, wanted: Listing) -> Iterable[AgentVersion]:
-        return await self._ask(lambda: self.layer.list(wanted)) or ()
+        return await self._unless_failed(lambda: self.layer.list(wanted)) or ()
 
     async def names(self) -> Iterable[str]:
-        return await self._ask(self.layer.names) or ()
+        return await self._unless_failed(self.layer.names) or ()
 
-    async def _ask(self, question: Callable[[], Awaitable[T]]) -> T | None:
+    async def _unless_failed(self, lookup: Callable[[], Awaitable[T]]) -> T | None:
+        """Return the lookup's result, or `None` if the source fails now or has failed before."""
         try:
-            return None if self.has_failed else await question()
+            return None if self.has_failed else await lookup()
         except RetinueError as error:
             if error.code != "source_error":
                 raise
@@ -185,35 +196,42 @@ class ForgivingLayer:
 
 
 class Catalog:
-    """Resolves names and pins across all sources."""
+    """Resolves names and pinned versions across all sources."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         self._layers = sorted(layers, key=lambda layer: layer.priority)
 
     async def current(self, name: str) -> AgentVersion | None:
-        owner = await self._owner(name)
+        """Return the current version of the agent or flow with this name, or `None` if no source has the name."""
+        owner = await self._find_owner(name)
         return owner[1] if owner else None
 
     async def all(
         self, kind: str | None = None, after: str | None = None, limit: int | None = None
     ) -> list[AgentVersion]:
-        """Current definitions by name: all of them, or one page, of either kind or of one."""
+        """Return the current definitions, sorted by name.
+
+        `kind` filters them, and `after` and `limit` select a page.
+        """
         page: list[AgentVersion] = []
         wanted = Listing(kind, after, limit)
         while True:
-            batch = await self._batch(wanted)
+            batch = await self._next_batch(wanted)
             page += [found for found in batch if kind in (None, found.definition.kind)]
             if limit is None or len(page) >= limit or len(batch) != wanted.limit:
                 return page[:limit]
-            wanted = Listing(kind, batch[-1].name, _BATCH)
+            wanted = Listing(kind, batch[-1].name, _BATCH_SIZE)
 
     async def names(self) -> list[str]:
-        """Every current name, in order. It reads no stored definition."""
+        """Return the sorted names of all current definitions, without loading definitions from the database."""
         return sorted({name for layer in self._layers for name in await layer.names()})
 
     async def find(self, reference: CallableAgentReference) -> AgentVersion | None:
-        """What a reference runs. A pin asks the name's owner alone, and never gives another version."""
-        if (owner := await self._owner(reference.name)) is None:
+        """Return the definition that the reference would run, or `None` if there is none.
+
+        A pinned version is looked up only in the source that owns the name, and never falls back to another version.
+        """
+        if (owner := await self._find_owner(reference.name)) is None:
             return None
         layer, current = owner
         if reference.version in (None, current.version):
@@ -221,7 +239,7 @@ class Catalog:
         return await layer.find(reference.name, reference.version)
 
     async def resolve(self, reference: CallableAgentReference) -> AgentVersion:
-        """Like `find`, but raises a `RetinueError` that says why nothing was found."""
+        """Return the definition that the reference would run, or raise a `RetinueError` that says why there is none."""
         if found := await self.find(reference):
             return found
         name, current = reference.name, await self.current(reference.name)
@@ -239,30 +257,42 @@ class Catalog:
         raise RetinueError("callable_agent_version_not_found", message, remedy)
 
     async def resolve_callee(self, reference: CallableAgentReference, kind: str = "agent") -> AgentVersion:
+        """Return the definition that the reference would run. Raises if it is missing or is not of this `kind`."""
         if (found := await self.resolve(reference)).definition.kind != kind:
-            message = f"'{reference.name}' is a flow, and only agents can be called, but by a `flow` step."
+            message = (
+                f"'{reference.name}' is a flow. `callable_agents` and `agent` steps take only agents; "
+                "run a flow with a `flow` step."
+            )
             if kind == "flow":
                 message = f"'{reference.name}' is an agent. Call it with an `agent` step."
             raise RetinueError("unknown_agent", message)
         return found
 
     async def description(self, reference: CallableAgentReference) -> str:
-        """What a caller's model reads about a callee."""
+        """Return the callee's description for its caller's model to read, or "" if the callee does not exist.
+
+        A pin on an agent in the database gives that version's description. Any other reference gives the current
+        description.
+        """
         found = await self.current(reference.name)
         if found and found.source == DATABASE and reference.version not in (None, found.version):
             found = await self.find(reference)
         return found.definition.description if found else ""
 
-    async def _batch(self, wanted: Listing) -> list[AgentVersion]:
-        """The next winners of their names, among which may be some of the other kind."""
+    async def _next_batch(self, wanted: Listing) -> list[AgentVersion]:
+        """Return the next definitions in name order, each from the source that owns its name.
+
+        The result may include definitions that are not of the wanted kind.
+        """
         winners: dict[str, AgentVersion] = {}
         for layer in reversed(self._layers):
-            # A definition of the other kind still hides its name in the layers below, so only the last may skip it.
+            # A definition of the other kind still hides its name in later layers, so only the last may filter by kind.
             listed = await layer.list(wanted if layer is self._layers[-1] else replace(wanted, kind=None))
             winners |= {found.name: found for found in listed if found.name > (wanted.after or "")}
         return [winners[name] for name in sorted(winners)[: wanted.limit]]
 
-    async def _owner(self, name: str) -> tuple[Layer, AgentVersion] | None:
+    async def _find_owner(self, name: str) -> tuple[Layer, AgentVersion] | None:
+        """Return the first layer in priority order that has this name, with its current version of the definition."""
         for layer in self._layers:
             if found := await layer.find(name):
                 return layer, found
@@ -270,11 +300,11 @@ class Catalog:
 
 
 def invalid_pin(reference: CallableAgentReference, source: str | None) -> str | None:
-    """Why no lookup could ever satisfy this pin, if that is so."""
+    """Return why the reference's pinned version can never exist in this source, or `None` if it could exist."""
     if reference.version is None:
         return None
     if reference.version < 1:
-        return f"Versions count from 1, so '{reference}' cannot exist. Pin another, or remove the pin."
+        return f"Versions count from 1, so '{reference}' cannot exist. Pin another version, or remove the pin."
     if source == CODE:
         return f"'{reference.name}' is defined in code, which has no versions. Remove the pin."
     return None

@@ -1,4 +1,7 @@
-"""The activity that works through an eval's cases. Each trial has a fixed id, so a new attempt pays for none twice."""
+"""The activity that runs an eval's cases.
+
+Each trial has a fixed id, so a retried activity finds the trials that already exist and pays for none twice.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -41,52 +44,61 @@ class EvalActivities:
 
     @implements(wire.RUN_EVAL)
     async def run_eval(self, _: wire.Record) -> wire.Record:
+        """Run the eval's unfinished cases, `concurrency` at a time, and then mark the eval as ended."""
         database = self._installation.database
         row = await database.read(evals.require, current_run.run_id())
         numbers = (number for number, _ in await database.read(evals.unfinished, row.id))
         with scopes.confined_to(scopes.Scope(row.tenant) if row.tenant else None):
-            runner = _Runner(self._installation, row)
-            lanes = [asyncio.create_task(runner.work_through(numbers)) for _ in range(row.concurrency)]
+            runner = _CaseRunner(self._installation, row)
+            tasks = [asyncio.create_task(runner.run_cases(numbers)) for _ in range(row.concurrency)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*tasks)
         except RPCError as error:
             raise retryable("temporal_unavailable", error.message) from None
         finally:
-            for lane in lanes:
-                lane.cancel()
+            for task in tasks:
+                task.cancel()
         await database.write(evals.end, row.id)
         return wire.Record()
 
 
-class _Runner:
+class _CaseRunner:
+    """Starts the trial of each case of one eval, waits for it and grades it."""
+
     def __init__(self, installation: Installation, row: EvalRow) -> None:
         self._installation = installation
         self._database = installation.database
         self._eval = row
 
-    async def work_through(self, numbers: Iterator[int]) -> None:
+    async def run_cases(self, numbers: Iterator[int]) -> None:
+        """Run the cases with these numbers one after another, and store each outcome. Tasks may share the iterator."""
         for number in numbers:
             try:
                 with self._installation.handover.trying_others():
-                    outcome, fields = await self._try(number)
+                    outcome, fields = await self._run_case(number)
             except (DatabaseUnavailable, RPCError, HandedOver):
                 raise
             except RetinueError as error:
                 outcome, fields = "failed", {"reason": f"{error.message} ({error.code})"}
-            except Exception as error:  # Another attempt would meet it again, and the eval would never end.
+            except Exception as error:  # A retry would hit the same error, and the eval would never end.
                 logger.warning("Case %d of the eval %r could not be run.", number, self._eval.id, exc_info=True)
-                outcome, fields = "failed", {"reason": f"It could not be run: {type(error).__name__}. See the log."}
+                reason = f"The case could not be run: {type(error).__name__}. See the worker's log."
+                outcome, fields = "failed", {"reason": reason}
             fields["reason"] = fields.get("reason") and unicode.well_formed(shortened(fields["reason"]))
             await self._database.write(evals.end_case, self._eval.id, number, outcome, **fields)
 
-    async def _try(self, number: int) -> tuple[CaseOutcome, dict[str, Any]]:
+    async def _run_case(self, number: int) -> tuple[CaseOutcome, dict[str, Any]]:
+        """Run one case's trial to its end and grade it.
+
+        Return the outcome and the fields to store in the case's row.
+        """
         row = await self._database.read(_case_row, self._eval.id, number)
         if row.trial_id is None:
             await self._start_trial(row)
             row = await self._database.read(_case_row, self._eval.id, number)
         assert row.trial_id
         assert row.content
-        await self._until_ended(row.trial_id)
+        await self._run_to_end(row.trial_id)
         case, trial = row.content, await self._database.read(EndedTrial.read, row.trial_id)
         answer, checks = trial.root.output, dict[str, Check]()
         has_both_answers = not trial.root.error and (case.expected_output is not None or case.metadata.recording.run_id)
@@ -94,8 +106,8 @@ class _Runner:
             "changed": not json_values.same(answer, case.expected_output) if has_both_answers else None,
             "cost": trial.root.tree_usage.cost or 0,
         }
-        if fault := trial.fault(case):
-            return fault[0], {**fields, "reason": await self._own_limit(trial.root) or fault[1]}
+        if failure := trial.failure(case):
+            return failure[0], {**fields, "reason": await self._eval_limit_message(trial.root) or failure[1]}
         if case.evaluators:
             checks = await datasets.evaluate(case, answer, self._installation.evaluators, **trial.measured)
         if self._eval.judge:
@@ -103,20 +115,25 @@ class _Runner:
         reason = grading.failed_checks(checks)
         return "failed" if reason else "passed", {**fields, "checks": checks, "reason": reason or None}
 
-    async def _own_limit(self, root: Run) -> str | None:
-        """A trial's budget has the eval's `max_cost`, whose message would send people to the wrong place."""
+    async def _eval_limit_message(self, root: Run) -> str | None:
+        """Return the eval's own message if the trial ran out of budget and the eval may start no more work.
+
+        A trial's budget includes the eval's `max_cost`, so the trial's message would tell people to raise the wrong
+        limit.
+        """
         if not (root.error and root.error.code == "run_budget_exceeded"):
             return None
         outcome = evals.why_no_new_work(await self._database.read(evals.require, self._eval.id))
         return outcome.error.message if outcome and outcome.error else None
 
     async def _start_trial(self, row: CaseRow) -> None:
+        """Insert the trial's root run for this case, and link the case to the trial. The workflow is started later."""
         default_budget = self._installation.compiler.graph
         case = row.content or await self._database.read(recording.case_of, str(row.baseline_id), default_budget)
         recorded, label = case.metadata.recording, self._eval.label
         is_of_caller = recorded.name not in (None, split_reference(self._eval.name)[0])
         uploads = [(await self._upload(one.file, recorded), one.is_input) for one in recorded.files]
-        root = await self._plan(
+        root = await self._plan_root(
             f"{self._eval.id}-{row.number}",
             recorded,
             TreeLabels([label] if label else [], self._eval.label_versions),
@@ -126,44 +143,54 @@ class _Runner:
             budget=recorded.budget,
             output_schema=recorded.output_schema,
         )
-        handed_on = recorded.model_copy(
+        # The trial stores its own copy of the recording, so the case keeps only the parts that grading needs.
+        slim_recording = recorded.model_copy(
             update={"history": (), "files": (), "calls": (), "answers": (), "mcp_tools": {}}
         )
-        rest = case.model_copy(update={"metadata": case.metadata.model_copy(update={"recording": handed_on})})
+        slim_case = case.model_copy(update={"metadata": case.metadata.model_copy(update={"recording": slim_recording})})
 
         def start(session: Session) -> None:
-            if self._create(session, root, recorded):
+            if self._create_trial(session, root, recorded):
                 files.link(session, session.get_one(TreeRow, root.id), [info for info, _ in uploads])
-                changes = {"trial_id": root.id, "content": rest, "baseline_cost": recorded.cost}
+                changes = {"trial_id": root.id, "content": slim_case, "baseline_cost": recorded.cost}
                 _case_row(session, row.eval_id, row.number).sqlmodel_update(changes)
                 session.get_one(EvalRow, row.eval_id).baseline_cost += recorded.cost
 
         await self._database.write(start)
 
     async def _upload(self, file: File, of: Recording) -> FileInfo:
+        """Store a file of a case for the tenant and the user that the case's trial will run as."""
         check_files([file])
         return await files.upload(self._database, file, self._eval.tenant or of.tenant, of.user)
 
     async def _judge(self, judge: str, run_id: str, case: Case, answer: Any) -> Check:
-        """The judge is a trial too, and belongs to the case's user, so that it is erased with their runs."""
+        """Run the judge agent on the trial's answer, and return its verdict.
+
+        The judge's run is a trial too. It belongs to the case's user, so that it is erased with that user's runs.
+        """
         fields = {"name": judge, "input": grading.question_for_judge(case, answer)}
-        root = await self._plan(
+        root = await self._plan_root(
             run_id, case.metadata.recording, TreeLabels(), **fields, output_schema=grading.VERDICT_SCHEMA
         )
-        await self._database.write(self._create, root, Recording())
-        await self._until_ended(run_id)
+        await self._database.write(self._create_trial, root, Recording())
+        await self._run_to_end(run_id)
         return grading.check_of_judge(await self._database.read(views.run_alone, run_id, Links()))
 
-    async def _plan(self, run_id: str, of: Recording, labels: TreeLabels, **fields: Any) -> runs.NewRoot:
+    async def _plan_root(self, run_id: str, of: Recording, labels: TreeLabels, **fields: Any) -> runs.NewRoot:
+        """Prepare a root run with the recording's tenant, user and metadata. An eval's own tenant takes precedence."""
         row = self._eval
         request = wire.RunRequest(tenant=row.tenant or of.tenant, user=of.user, metadata=of.metadata, **fields)
         root = await self._installation.plan_root(run_id, request, row.task_queue, row.started_by, labels)
-        if row.max_cost is not None and root.budget.max_cost is None:  # So that a model with no price is refused.
+        # A run with a `max_cost` refuses a model with no known price, whose cost the eval could not count.
+        if row.max_cost is not None and root.budget.max_cost is None:
             return replace(root, budget=root.budget.model_copy(update={"max_cost": row.max_cost}))
         return root
 
-    def _create(self, session: Session, root: runs.NewRoot, recorded: Recording) -> bool:
-        """Returns False if an earlier attempt has created the trial."""
+    def _create_trial(self, session: Session, root: runs.NewRoot, recorded: Recording) -> bool:
+        """Insert a trial's root run and return `True`, or return `False` if an earlier attempt has inserted it.
+
+        Raises `RetinueError` if the eval is cancelled or has reached its `max_cost`.
+        """
         row = evals.require(session, self._eval.id, lock=True)
         if runs.find(session, root.id):
             if run_state.read(session, root.id).tree.eval_id != row.id:
@@ -174,15 +201,15 @@ class _Runner:
         starting.create_trial(session, root, recorded, row.id)
         return True
 
-    async def _until_ended(self, root_id: str) -> None:
-        """Start a trial's workflow if it has none, and wait for its whole tree."""
+    async def _run_to_end(self, root_id: str) -> None:
+        """Start the trial's workflow if it has not started yet, and wait until every run in its tree has ended."""
         state = await self._database.read(run_state.read, root_id)
         if state.run.started_at is None and state.run.outcome is None:
             await Executions(activity.client(), self._database).start(state.run, state.tree.budget)
         open_ids = [] if state.run.outcome else [root_id]
         while open_ids := open_ids or await self._database.read(runs.open_descendants, state.run):
-            with self._installation.monitor.subscribe([open_ids.pop()]) as record:
-                await record.when(lambda run: RunStatus(run.status).ended)
+            with self._installation.monitor.subscribe([open_ids.pop()]) as subscription:
+                await subscription.when(lambda run: RunStatus(run.status).ended)
 
 
 def _case_row(session: Session, eval_id: str, number: int) -> CaseRow:

@@ -1,4 +1,7 @@
-"""Cases as `pydantic-evals` has them. It is an extra, and is imported only for a dataset or an evaluator."""
+"""Checking and evaluating datasets of cases, in the format of `pydantic-evals`.
+
+That package is an optional extra, so it is imported only when a dataset or an evaluator is used.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,12 +24,18 @@ from retinue_registry.records.trials import Case, Check
 if TYPE_CHECKING:
     from pydantic_evals import Dataset
 
-_READ_SPANS = ("HasMatchingSpan", "ToolCorrectness", "TrajectoryMatch", "ArgumentCorrectness", "MaxToolCalls")
-_CALL_MODELS = ("LLMJudge", "StructuredJudge", "GEval")
+_EVALUATORS_THAT_READ_SPANS = (
+    "HasMatchingSpan",
+    "ToolCorrectness",
+    "TrajectoryMatch",
+    "ArgumentCorrectness",
+    "MaxToolCalls",
+)
+_EVALUATORS_THAT_CALL_MODELS = ("LLMJudge", "StructuredJudge", "GEval")
 
 
 class Cases(Frozen):
-    """A dataset as it is written, with its evaluators by name."""
+    """A dataset as it is written in a cases file, where evaluators are given by name."""
 
     json_schema: str | None = Field(None, alias="$schema")
     name: str | None = None
@@ -36,9 +45,11 @@ class Cases(Frozen):
 
 
 def read(document: Any, name: str, kind: str, installation: Installation, *, is_metered: bool) -> Cases:
-    """Check a dataset for the agent or flow with this name. Raises `CompilationError`, with paths.
+    """Parse and check a dataset for the agent or flow with this name.
 
-    If `is_metered`, all that is spent has to be in the ledger.
+    Raises `CompilationError` with each problem's path.
+
+    `is_metered` means that all spending must be recorded, so evaluators that call a model themselves are refused.
     """
     require_extra()
     dataset = parse(Cases, document)
@@ -48,12 +59,14 @@ def read(document: Any, name: str, kind: str, installation: Installation, *, is_
 
 
 def require_extra() -> None:
+    """Raise `evals_not_installed` unless `pydantic-evals` is installed."""
     if not find_spec("pydantic_evals"):
         message = "Cases files need retinue[evals], also on the workers. In Retinue's checkout: pip install '.[evals]'"
         raise RetinueError("evals_not_installed", message)
 
 
 def build(own_evaluators: Sequence[Any], **fields: Any) -> "Dataset[Any, Any, Any]":
+    """Build a `pydantic-evals` dataset from `fields`, which may name Retinue's evaluators and `own_evaluators`."""
     require_extra()
     from pydantic_evals import Dataset
 
@@ -64,88 +77,103 @@ def build(own_evaluators: Sequence[Any], **fields: Any) -> "Dataset[Any, Any, An
 
 
 async def evaluate(case: Case, output: Any, own_evaluators: Sequence[Any], **measured: Any) -> dict[str, Check]:
-    """Run a case's evaluators on a trial that has ended. `measured` has its duration, attributes and metrics."""
+    """Run a case's evaluators on the output of a finished trial, and return each evaluator's result by name.
+
+    `measured` has the trial's `duration`, `attributes` and `metrics`, which the evaluators read.
+    """
     dataset = build(own_evaluators, cases=[case.model_dump(mode="json")])
     from pydantic_evals import CaseLifecycle
 
-    class OfTrial(CaseLifecycle[Any, Any, Any]):
+    class TrialLifecycle(CaseLifecycle[Any, Any, Any]):
         async def prepare_context(self, ctx: Any) -> Any:
             return replace(ctx, **measured)
 
     async def answer(_: Any) -> Any:
         return output
 
-    [result] = (await dataset.evaluate(answer, progress=False, lifecycle=OfTrial)).cases
+    [result] = (await dataset.evaluate(answer, progress=False, lifecycle=TrialLifecycle)).cases
     results: Mapping[str, Any] = {**result.assertions, **result.scores, **result.labels}
     checks = {name: Check(value=one.value, reason=one.reason) for name, one in results.items()}
     return checks | {one.name: Check(value=False, reason=one.error_message) for one in result.evaluator_failures}
 
 
 def _case_problems(dataset: Cases, name: str, kind: str) -> Iterator[Finding]:
+    """Yield a finding for each mistake in the cases of a dataset that is meant for the agent or flow `name`."""
     seen = Counter[str | None]()
     if not dataset.cases:
         yield Finding("invalid_field", "There is no case. Add one, such as `- inputs: Hello.`", "cases")
     for at, case in enumerate(dataset.cases):
         seen[case.name] += 1
         if case.name is not None and seen[case.name] > 1:
-            yield Finding("invalid_field", "An earlier case has this name. Rename one.", f"cases[{at}].name")
+            yield Finding("invalid_field", "An earlier case has this name. Rename one of them.", f"cases[{at}].name")
         recording = case.metadata.recording
         try:
             input_text(case.inputs, kind if recording.name in (None, name) else "flow")
         except RetinueError as error:
             yield Finding(error.code, error.message, f"cases[{at}].inputs")
         if recording.name not in (None, name) and name not in recording.callees:
-            message = f"This is a tree of '{recording.name}' that never ran '{name}'. Name the agent that it is for."
+            message = (
+                f"This case records a run of '{recording.name}' that never ran '{name}'. "
+                "Evaluate an agent that the case ran."
+            )
             yield Finding("invalid_field", message, f"cases[{at}].metadata.recording.name")
         if near := get_close_matches("recording", case.metadata.model_extra or {}, 1, 0.85):
             yield Finding("invalid_field", "Did you mean 'recording'?", f"cases[{at}].metadata.{near[0]}")
         if recording.history and recording.history[0].role != "user":
-            yield Finding("invalid_field", "Begin it with the role user.", f"cases[{at}].metadata.recording.history")
+            message = "The history must start with a message whose role is `user`."
+            yield Finding("invalid_field", message, f"cases[{at}].metadata.recording.history")
 
 
 def _evaluator_problems(dataset: Cases, installation: Installation, is_metered: bool) -> Iterator[Finding]:
+    """Yield a finding for each evaluator in the dataset that cannot be used. Equal evaluators are checked once."""
     lists = {"evaluators": dataset.evaluators, "report_evaluators": dataset.report_evaluators}
     lists |= {f"cases[{at}].evaluators": case.evaluators for at, case in enumerate(dataset.cases)}
     problems: dict[tuple[str, str], str | None] = {}
     for path, specs in lists.items():
         for at, spec in enumerate(specs):
             if (key := (path.rpartition(".")[2], repr(spec))) not in problems:
-                problems[key] = _problem_with(key[0], spec, installation, is_metered)
+                problems[key] = _evaluator_problem(key[0], spec, installation, is_metered)
             if problem := problems[key]:
                 yield Finding("invalid_field", problem, f"{path}[{at}]")
 
 
-def _problem_with(field: str, spec: JsonValue, installation: Installation, is_metered: bool) -> str | None:
+def _evaluator_problem(field: str, spec: JsonValue, installation: Installation, is_metered: bool) -> str | None:
+    """Return why the evaluator `spec` cannot be used in the dataset's list `field`, or `None` if it can."""
     try:
         [evaluator] = getattr(build(installation.evaluators, **{field: [spec]}), field)
     except ValidationError:
         return "Write an evaluator as its name, or as `Name: arguments`."
     except ExceptionGroup as group:
-        return _why_not_built(group.exceptions[0], spec)
+        return _describe_build_error(group.exceptions[0], spec)
     name = evaluator.get_serialization_name()
-    if name in _READ_SPANS:
+    if name in _EVALUATORS_THAT_READ_SPANS:
         return f"{name} reads spans, which only a trial's worker has. Use ToolsCalled, ToolsNotCalled or CalleesCalled."
-    if name in _CALL_MODELS and is_metered:
-        return f"{name} calls a model outside the ledger, so neither max_cost nor a tenant's usage has it. Use a judge."
-    if name == "ToolsNotCalled":  # With a misspelt name, it could never fail.
-        return next(filter(None, (_unknown_tool(tool, installation.tools) for tool in evaluator.names)), None)
+    if name in _EVALUATORS_THAT_CALL_MODELS and is_metered:
+        return f"{name} calls a model itself, so max_cost and a tenant's usage would miss its cost. Use a judge."
+    if name == "ToolsNotCalled":  # This evaluator would always pass if a tool's name were misspelt.
+        return next(filter(None, (_unknown_tool_problem(tool, installation.tools) for tool in evaluator.names)), None)
     return None
 
 
-def _unknown_tool(name: str, tools: ToolRegistry) -> str | None:
+def _unknown_tool_problem(name: str, tools: ToolRegistry) -> str | None:
+    """Return a message if the app has no tool with this name, or else `None`.
+
+    Any name that starts with an MCP server's name is accepted, because the server is not asked for its tools.
+    """
     is_of_server = name.startswith(tuple(f"{server}_" for server in tools.servers))
     if is_of_server or tools.find(name) or name in map(offered_tool_name, tools.tools):
         return None
     return f"There is no tool named '{name}'.{did_you_mean(name, tools.names()) or ' Check the name.'}"
 
 
-def _why_not_built(error: Exception, spec: JsonValue) -> str:
+def _describe_build_error(error: Exception, spec: JsonValue) -> str:
+    """Explain why an evaluator could not be built: either its name is unknown or its arguments are invalid."""
     from pydantic_evals.evaluators.common import DEFAULT_EVALUATORS
 
     from retinue_activities.trials.evaluators import OWN_EVALUATORS
 
     name, cause = next(iter(spec)) if isinstance(spec, dict) else str(spec), error.__cause__
     if cause is not None:
-        return f"{name} cannot take that: {list_problems(cause) if isinstance(cause, ValidationError) else cause}."
+        return f"{name} has invalid arguments: {list_problems(cause) if isinstance(cause, ValidationError) else cause}."
     fix = did_you_mean(name, [known.__name__ for known in DEFAULT_EVALUATORS + OWN_EVALUATORS])
     return f"There is no evaluator named '{name}'.{fix or ' Register your own with app.add_evaluator.'}"

@@ -1,4 +1,7 @@
-"""Evaluators that read a trial's record. Those of `pydantic-evals` for tools read spans, which only a worker has."""
+"""Evaluators that check a trial's stored calls and cost.
+
+The tool evaluators of `pydantic-evals` cannot be used, because they read spans that only the trial's worker has.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,9 @@ Context = EvaluatorContext[Any, Any, Any]
 
 
 @dataclass(repr=False)
-class _OfNames(Evaluator[Any, Any, Any]):
+class _NamesEvaluator(Evaluator[Any, Any, Any]):
+    """The base class of the evaluators that take one name or a list of names."""
+
     names: list[str] | str
 
     def __post_init__(self) -> None:
@@ -23,37 +28,38 @@ class _OfNames(Evaluator[Any, Any, Any]):
         raise NotImplementedError
 
     def _tools(self, ctx: Context, *, called: bool) -> list[str]:
+        """Return the tools in `names` that the trial called, or those that it did not call if `called` is false."""
         made = set(map(offered_tool_name, ctx.attributes["tools"]))
         return [name for name in self.names if (offered_tool_name(name) in made) == called]
 
 
 @dataclass(repr=False)
-class ToolsCalled(_OfNames):
-    """Each of these tools was called, somewhere in the tree."""
+class ToolsCalled(_NamesEvaluator):
+    """Passes if each of these tools was called, by any run in the tree."""
 
     def evaluate(self, ctx: Context) -> EvaluationReason:
-        return _unless(self._tools(ctx, called=False), "Not called")
+        return _pass_if_empty(self._tools(ctx, called=False), "Not called")
 
 
 @dataclass(repr=False)
-class ToolsNotCalled(_OfNames):
-    """None of these tools was called."""
+class ToolsNotCalled(_NamesEvaluator):
+    """Passes if none of these tools was called."""
 
     def evaluate(self, ctx: Context) -> EvaluationReason:
-        return _unless(self._tools(ctx, called=True), "Called")
+        return _pass_if_empty(self._tools(ctx, called=True), "Called")
 
 
 @dataclass(repr=False)
-class CalleesCalled(_OfNames):
-    """Each of these agents was called, at any depth."""
+class CalleesCalled(_NamesEvaluator):
+    """Passes if each of these agents was called, at any depth."""
 
     def evaluate(self, ctx: Context) -> EvaluationReason:
-        return _unless([name for name in self.names if name not in ctx.attributes["callees"]], "Not called")
+        return _pass_if_empty([name for name in self.names if name not in ctx.attributes["callees"]], "Not called")
 
 
 @dataclass(repr=False)
 class MaxCost(Evaluator[Any, Any, Any]):
-    """The tree cost at most this many US dollars."""
+    """Passes if the whole tree cost at most this many US dollars."""
 
     dollars: float
 
@@ -63,11 +69,12 @@ class MaxCost(Evaluator[Any, Any, Any]):
     def evaluate(self, ctx: Context) -> EvaluationReason:
         if (cost := ctx.metrics.get("cost")) is None:
             return EvaluationReason(False, "A model's price is unknown. Give it with app.add_price.")
-        return EvaluationReason(cost <= self.dollars, f"It cost ${cost:g}, and the most is ${self.dollars:g}.")
+        return EvaluationReason(cost <= self.dollars, f"The trial cost ${cost:g}, and the limit is ${self.dollars:g}.")
 
 
-def _unless(names: list[str], fault: str) -> EvaluationReason:
-    return EvaluationReason(not names, f"{fault}: {', '.join(names)}." if names else None)
+def _pass_if_empty(names: list[str], prefix: str) -> EvaluationReason:
+    """Return a passing result if `names` is empty, or else a failing result that lists the names after `prefix`."""
+    return EvaluationReason(not names, f"{prefix}: {', '.join(names)}." if names else None)
 
 
 OWN_EVALUATORS: tuple[type[Evaluator[Any, Any, Any]], ...] = (ToolsCalled, ToolsNotCalled, CalleesCalled, MaxCost)

@@ -1,4 +1,4 @@
-"""What a trial's end means for its case."""
+"""Deciding whether an eval's case has passed, once its trial has ended."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ VERDICT_SCHEMA = {
 
 @dataclass(frozen=True)
 class EndedTrial:
+    """The facts about a finished trial that grading needs: its runs, its tool calls and its count of responses."""
+
     root: Run
     callees: dict[str, CalleeEnds]
     tools: list[str]
@@ -34,8 +36,12 @@ class EndedTrial:
         responses = len(events.of_tree(session, root_id, "model.responded"))
         return cls(views.run_tree(session, root_id, Links()), callees, tools, responses)
 
-    def fault(self, case: Case) -> tuple[CaseOutcome, str] | None:
-        """Why the case has not passed, whatever its checks would say."""
+    def failure(self, case: Case) -> tuple[CaseOutcome, str] | None:
+        """Return the outcome and the reason if the case fails whatever its evaluators say, or else `None`.
+
+        A case fails if the trial diverged from its recording, if the root failed, or if a callee that completed in the
+        recording was not called or failed more often.
+        """
         for run in self.root.walk():  # A background task can diverge after its root has completed.
             if run.error and run.error.code == DIVERGED:
                 return "diverged", run.error.message
@@ -46,15 +52,13 @@ class EndedTrial:
                 return "failed", f"The callee '{name}' had completed, and now was not called."
             if before.completed and self.callees[name].failed > before.failed:
                 errors = (run.error.message for run in self.root.walk() if run.name == name and run.error)
-                return (
-                    "failed",
-                    f"The callee '{name}' had completed, and now did not. {next(errors, 'It was refused.')}",
-                )
+                cause = next(errors, "The call was refused.")
+                return "failed", f"The callee '{name}' had completed, and now did not. {cause}"
         return None
 
     @property
     def measured(self) -> dict[str, Any]:
-        """What evaluators find in their context."""
+        """The trial's duration, attributes and metrics, as evaluators read them from their context."""
         usage, root = self.root.tree_usage, self.root
         assert root.ended_at
         return {
@@ -65,18 +69,22 @@ class EndedTrial:
 
 
 def question_for_judge(case: Case, answer: Any) -> str:
+    """Return the input for the judge agent, which asks it to compare the new answer with the recorded answer."""
     compared = {"input": case.inputs, "recorded_answer": case.expected_output, "new_answer": answer}
     return f"Say whether the new answer passes, beside the recorded one, and why.\n{json_values.dumps(compared)}"
 
 
 def check_of_judge(judge: Run) -> Check:
+    """Convert the judge's finished run to a check. The check fails if the judge gave no verdict."""
     if judge.error and judge.error.code == DIVERGED:
-        return Check(value=False, reason="It gave no verdict. A judge can call only tools that are read_only.")
+        return Check(value=False, reason="The judge gave no verdict. It can call only tools that are read_only.")
     if judge.error:
-        return Check(value=False, reason=f"It gave no verdict. {judge.error.message} ({judge.error.code})")
+        return Check(value=False, reason=f"The judge gave no verdict. {judge.error.message} ({judge.error.code})")
     return Check(value=judge.output["passed"], reason=judge.output["reason"])
 
 
 def failed_checks(checks: Mapping[str, Check]) -> str:
-    """Empty if all have passed."""
-    return " ".join(f"{name}: {one.reason or 'It failed.'}" for name, one in checks.items() if one.value is False)
+    """Return one line with the name and the reason of each failed check, or "" if no check failed."""
+    return " ".join(
+        f"{name}: {one.reason or 'The check failed.'}" for name, one in checks.items() if one.value is False
+    )

@@ -1,10 +1,10 @@
-"""What a resume of one run would do again: the finished calls that it drops, and the callees that it calls anew."""
+"""Finding the work that resuming a run would repeat, for a resume's dry run."""
 
 from collections.abc import Iterable
 
 from sqlmodel import Session
 
-from retinue_activities.trials.made_calls import Made, calls_of_step, calls_under_run, latest_callees
+from retinue_activities.trials.made_calls import MadeCall, calls_of_step, calls_under_run, latest_callees
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.runs import RepeatedCall
 from retinue_registry.store.content import messages
@@ -13,12 +13,16 @@ from retinue_registry.store.runs.steps import StepRows
 from retinue_registry.store.sql.tables import RunRow, StepRow
 from retinue_registry.store.tree import carry_over, run_state
 
-Leftovers = tuple[list[RepeatedCall], list[tuple[RunRow, CallableAgentReference]]]
+RepeatedWork = tuple[list[RepeatedCall], list[tuple[RunRow, CallableAgentReference]]]
 
 
-def leftovers_of(session: Session, run: RunRow, changes: resuming.Changes) -> Leftovers:
+def leftovers_of(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
+    """Return the finished tool calls that resuming this run would repeat, and the callees that it would call again.
+
+    Each callee comes with the reference that the resume would call. The callees' own calls are not included.
+    """
     if run.kind == "flow":
-        return _of_flow(session, run, changes)
+        return _repeated_work_of_flow(session, run, changes)
     tasks = carry_over.tasks_after(session, run_state.read(session, run.id))
     of_last_turn = [
         child
@@ -28,7 +32,8 @@ def leftovers_of(session: Session, run: RunRow, changes: resuming.Changes) -> Le
     return [], [(child, child.reference) for child in [*of_last_turn, *(task.run for task in tasks if task.restarts)]]
 
 
-def _of_flow(session: Session, run: RunRow, changes: resuming.Changes) -> Leftovers:
+def _repeated_work_of_flow(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
+    """Return the finished calls of the steps that a resume would rerun, and the callees that it would call again."""
     old = runs.flow_of(session, run)
     new = changes.flow.definition if changes.flow and changes.flow.definition.kind == "flow" else old
     kept, steps = carry_over.kept_steps(old, new, changes.from_step), {one.step.name: one.step for one in new.walk()}
@@ -37,12 +42,13 @@ def _of_flow(session: Session, run: RunRow, changes: resuming.Changes) -> Leftov
     rows = {row.key: row for row in stored.all()}
 
     def is_dropped(row: StepRow | None) -> bool:
+        """Return whether the resume discards this step's row, or the row of a step that contains it."""
         return bool(row and (row.name not in kept.names or row.key in dropped or is_dropped(rows.get(row.parent_key))))
 
     calls, unfinished = list[RepeatedCall](), list[tuple[RunRow, CallableAgentReference]]()
     for row in rows.values():
         if row.name in steps and is_dropped(row):
-            calls += _repeated(calls_of_step(session, run, row), f"The step '{row.key}' runs again.")
+            calls += _as_repeated_calls(calls_of_step(session, run, row), f"The step '{row.key}' runs again.")
         elif row.name in steps and (callee := steps[row.name].callee) and row.child_id:
             child = runs.find(session, row.child_id)
             if child and (row.key in reopened or not carry_over.keeps_child(child)):
@@ -51,10 +57,12 @@ def _of_flow(session: Session, run: RunRow, changes: resuming.Changes) -> Leftov
 
 
 def calls_under(session: Session, run: RunRow, reason: str) -> list[RepeatedCall]:
-    return _repeated(calls_under_run(session, run), reason)
+    """Return the successful tool calls of this run and its callees, each marked as repeated for this `reason`."""
+    return _as_repeated_calls(calls_under_run(session, run), reason)
 
 
-def _repeated(found: Iterable[Made], reason: str) -> list[RepeatedCall]:
+def _as_repeated_calls(found: Iterable[MadeCall], reason: str) -> list[RepeatedCall]:
+    """Return a `RepeatedCall` with this `reason` for each of the tool calls that succeeded."""
     return [
         RepeatedCall(run_id=made.run_id, agent=call.agent, tool=call.tool, args=call.args, reason=reason)
         for made in found

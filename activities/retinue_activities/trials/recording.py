@@ -1,4 +1,7 @@
-"""Reading a stored tree as a recording. It needs only what release 0.1.0 kept too."""
+"""Building a recording from a stored tree: its input, tool calls and answers, which a trial replays.
+
+This works for trees that release 0.1.0 stored too.
+"""
 
 from collections import Counter
 
@@ -28,10 +31,14 @@ from retinue_registry.store.tree import carry_over, events, run_state
 
 
 def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
+    """Build an eval's case from a stored root run: its input, its output as the expected answer, and its recording.
+
+    The recording keeps only the budget limits that differ from the definition's limits over `default_budget`.
+    """
     state = run_state.read(session, root_id)
     root, tree = state.run, state.tree
     if tree.pruned:
-        raise RetinueError("unknown_run", f"The run '{root_id}' is being pruned. Take another.")
+        raise RetinueError("unknown_run", f"The run '{root_id}' is being pruned. Choose another run.")
     own_budget = runs.definition_of(session, root).budget.over(default_budget)
     recording = of_run(session, root).model_copy(
         update={
@@ -56,13 +63,14 @@ def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
 
 
 def with_files(session: Session, case: Case) -> Case:
-    """The case with the content of each file that it names, so that it outlasts pruning."""
+    """Return the case with the content of each file that it mentions, so that the case survives pruning."""
     recorded = case.metadata.recording
     tree = run_state.read(session, str(recorded.run_id)).tree
     given, named = tree.files or [], handles_in(json_values.dumps(case.model_dump(mode="json")))
     found = files.linked(session, tree.lineage, list(dict.fromkeys([*given, *named])))
     if sum(info.size for info in found) > limits.CASES_FILE_BYTES:
-        raise RetinueError("limit_exceeded", f"The files of '{case.name}' are too large for a cases file. Take others.")
+        message = f"The files of the run '{case.name}' are too large for a cases file. Choose other runs."
+        raise RetinueError("limit_exceeded", message)
     kept = tuple(
         RecordedFile(
             name=one.name, media_type=one.media_type, data=files.load(session, one).data, is_input=one.handle in given
@@ -73,7 +81,10 @@ def with_files(session: Session, case: Case) -> Case:
 
 
 def of_run(session: Session, run: RunRow, from_turn: int | None = None) -> Recording:
-    """The calls and answers: all of them, or those that a fork at this turn has yet to make."""
+    """Return a recording of the tool calls and answers of this run and its callees, in order of time.
+
+    If `from_turn` is given, the recording has only what a fork starting at that turn would still need.
+    """
     made = sorted(calls_under_run(session, run, from_turn), key=lambda one: one.time)
     mcp_tools = {
         tool["mcp"]: RecordedTool(description=tool["description"], parameters=tool["parameters"])
@@ -86,7 +97,10 @@ def of_run(session: Session, run: RunRow, from_turn: int | None = None) -> Recor
 
 
 def callee_ends(session: Session, root: RunRow) -> dict[str, CalleeEnds]:
-    """What was cut short in a run that has since been resumed does not count."""
+    """Count how many calls to each agent completed, and how many failed or were refused, at any depth in this tree.
+
+    Failures in the earlier runs that the root resumes are not counted.
+    """
     callees = [run for run in carry_over.members_of(session, root) if run.parent_id]
     completed = Counter(run.name for run in callees if run.status == RunStatus.COMPLETED)
     failed = Counter(run.name for run in callees if run.root_id == root.id and run.error_code)
@@ -95,7 +109,7 @@ def callee_ends(session: Session, root: RunRow) -> dict[str, CalleeEnds]:
 
 
 def _earlier_conversation(session: Session, root: RunRow) -> tuple[SentMessage, ...]:
-    """All that the run's first request had, but its input."""
+    """Return the conversation's messages that came before this run's input in its first request to the model."""
     for run_id in carry_over.with_resumed(session, root.id):
         if messages.find(session, head := transcript.request_id(run_id, 1)):
             history = summaries.load(session, head).whole

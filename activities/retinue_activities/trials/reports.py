@@ -1,4 +1,7 @@
-"""A stored eval as a report of `pydantic-evals`. Import this late: that is an extra."""
+"""Converting a stored eval to a report of `pydantic-evals`.
+
+That package is an optional extra, so import this module only where it is needed.
+"""
 
 from typing import Any
 
@@ -10,14 +13,15 @@ from retinue_activities.trials import datasets
 from retinue_registry.records.trials import Check, ComparedCase
 from retinue_registry.store import evals
 
-_PAGE = 100
+_PAGE_SIZE = 100
 
 
 async def report_of(installation: Installation, eval_id: str) -> EvaluationReport[Any, Any, Any]:
+    """Build the `pydantic-evals` report of an eval's finished cases, and run the eval's report evaluators on it."""
     row, after = await installation.database.read(evals.require, eval_id), 0
     report = EvaluationReport[Any, Any, Any](name=f"{row.name}, {row.id}", cases=[])
-    while page := await installation.database.read(evals.cases, eval_id, after, _PAGE):
-        report.cases += [_reported(case) for case in page if case.outcome]
+    while page := await installation.database.read(evals.cases, eval_id, after, _PAGE_SIZE):
+        report.cases += [_report_case(case) for case in page if case.outcome]
         after = page[-1].number
     context = ReportEvaluatorContext(name=report.name, report=report, experiment_metadata=None)
     for evaluator in datasets.build([], report_evaluators=row.report_evaluators).report_evaluators:
@@ -26,7 +30,7 @@ async def report_of(installation: Installation, eval_id: str) -> EvaluationRepor
     return report
 
 
-def _reported(case: ComparedCase) -> ReportCase[Any, Any, Any]:
+def _report_case(case: ComparedCase) -> ReportCase[Any, Any, Any]:
     checks = {"passed": Check(value=case.outcome == "passed", reason=case.reason), **case.checks}
 
     def results(*types: type) -> dict[str, Any]:

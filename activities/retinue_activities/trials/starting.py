@@ -1,4 +1,4 @@
-"""Recording the root of a trial or of a fork, with what it takes over from a recorded tree."""
+"""Inserting the root run of a trial or a fork, together with what it copies from the original run."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from retinue_registry.store.tree import run_state
 
 
 def create_trial(session: Session, root: runs.NewRoot, recording: Recording, eval_id: str | None = None) -> RunRow:
+    """Insert a root run whose tool calls will be answered from `recording`, and store its own copy of the recording."""
     history = list(map(transcript.serialize, transcript.from_entries(recording.history)))
     run = runs.create_root(session, replace(root, is_trial=True, history=history))
     tree = session.get_one(TreeRow, run.id)
@@ -26,6 +27,7 @@ def create_trial(session: Session, root: runs.NewRoot, recording: Recording, eva
 
 
 def _share_files(session: Session, source: TreeRow, tree: TreeRow) -> None:
+    """Give `tree` the input files of `source`, and access to every file that `source` can read."""
     tree.files = source.files
     files.link(session, tree, files.linked(session, source.lineage))
 
@@ -33,7 +35,10 @@ def _share_files(session: Session, source: TreeRow, tree: TreeRow) -> None:
 def create_fork(
     session: Session, root: runs.NewRoot, original_id: str, turn: int, recording: Recording | None
 ) -> RunRow:
-    """With no recording, the fork is live."""
+    """Insert a root run that continues from a copy of the original run's transcript, as it was before `turn`.
+
+    With a recording the fork is a trial, which replays tool results. Without one it is live, and runs its tools.
+    """
     original = run_state.lock(session, original_id)
     if original.tree.pruned:
         raise run_state.unknown_run(original_id)

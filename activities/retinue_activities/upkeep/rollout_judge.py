@@ -1,4 +1,7 @@
-"""Each worker's loop that judges the rollouts. All state is in their rows, so any worker can take any step."""
+"""The loop in which each worker judges the running rollouts.
+
+All state is in the database, so any worker can take any step.
+"""
 
 import asyncio
 
@@ -12,17 +15,25 @@ _INTERVAL_SECONDS = 1
 
 
 async def judge_rollouts(installation: Installation, task_queue: str) -> None:
+    """Count the ended trees of every running rollout, and stop, advance or release the rollout when due.
+
+    Runs forever.
+    """
     while True:
         with logging_failure("Reading the rollouts"):
             for rollout in await installation.database.read(samples.running_rollouts):
-                await _judge(installation, rollout.label, is_own=rollout.task_queue == task_queue)
+                await _judge(installation, rollout.label, is_own_queue=rollout.task_queue == task_queue)
         await asyncio.sleep(_INTERVAL_SECONDS)
 
 
-async def _judge(installation: Installation, label: str, *, is_own: bool) -> None:
+async def _judge(installation: Installation, label: str, *, is_own_queue: bool) -> None:
+    """Count all waiting trees of one rollout, and release its label if the last step has passed.
+
+    `is_own_queue` says whether the rollout was started for this worker's task queue.
+    """
     with logging_failure(f"Judging the rollout of {label!r}"):
         while (due := await installation.database.write(judging.judge, label)) == "judge_again":
             pass
         if due == "release":
-            # Another queue's worker may only lack the label's tools.
-            await finish_rollout(installation.agents, label, may_refuse=is_own)
+            # A worker of another queue may just lack the label's tools, so its failed check must not stop the rollout.
+            await finish_rollout(installation.agents, label, may_refuse=is_own_queue)

@@ -1,4 +1,4 @@
-"""Finding loops in a call graph. There is no recursion, so a chain may be of any length."""
+"""Finding cycles in a call graph. The search does not recurse, so a chain of calls may be of any length."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -7,7 +7,10 @@ Vertex = TypeVar("Vertex", bound=Hashable)
 
 
 def find_cycles(graph: Mapping[Vertex, Iterable[Vertex]]) -> Iterator[list[Vertex]]:
-    """Yield loops that share no vertex, each as a path that ends where it began. A graph with a loop yields one."""
+    """Yield cycles that share no vertex, each as a path that ends at its first vertex.
+
+    Not every cycle is found, but a graph that has cycles yields at least one.
+    """
     done: set[Vertex] = set()
     for start in graph:
         path = {} if start in done else {start: iter(graph[start])}

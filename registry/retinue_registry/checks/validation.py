@@ -1,4 +1,4 @@
-"""The full check of definitions: compilation, and everything that depends on other agents."""
+"""Full validation of definitions: each definition's own checks, and all checks that involve other agents."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -24,11 +24,14 @@ class Report:
 
 @dataclass(frozen=True)
 class Validator:
+    """Validates definitions together with the agents that they call."""
+
     compiler: Compiler
     catalog: Catalog
-    """The agents as they would be after the save."""
+    """All agents, as they would be after the definitions are saved."""
 
     async def check(self, agents: Sequence[AgentVersion]) -> Report:
+        """Return all errors and warnings for these definitions."""
         report = Report()
         own_findings = await asyncio.to_thread(lambda: [self.compiler.findings(agent.definition) for agent in agents])
         for agent, findings in zip(agents, own_findings, strict=True):
@@ -36,12 +39,13 @@ class Validator:
             report.warnings += self._escalation_warnings(agent.definition)
             for path, reference in agent.definition.references().items():
                 await self._check_callee(agent.definition, path, reference, report)
-        report.errors += await self._loops(agents)
+        report.errors += await self._check_cycles(agents)
         return report
 
     async def _check_callee(
         self, caller: Definition, path: str, reference: CallableAgentReference, report: Report
     ) -> None:
+        """Add to `report` the errors and warnings about the callee that `caller` names at `path`."""
         if reference.name == caller.name:
             what = "A flow" if caller.kind == "flow" else "An agent"
             message = f"{what} cannot call itself: {caller.name} -> {reference}. Remove the entry."
@@ -49,7 +53,7 @@ class Validator:
             return
         current = await self.catalog.current(reference.name)
         if current and invalid_pin(reference, current.source):
-            return  # Compilation reports it.
+            return  # The compiler has already reported the invalid pin.
         try:
             callee = await self.catalog.resolve_callee(reference, "flow" if path.endswith(".flow") else "agent")
         except RetinueError as error:
@@ -57,24 +61,26 @@ class Validator:
                 report.errors.append(replace(error.findings[0], path=path, agent=caller.name))
             elif error.code != "callable_agent_version_not_found":
                 raise
-            elif current and current.source == DATABASE:  # A custom source decides when it is called.
+            elif current and current.source == DATABASE:  # A pin on a custom source is checked only at the call.
                 report.errors.append(replace(error.findings[0], path=f"{path}.version", agent=caller.name))
         else:
-            report.warnings += self._refusal_warnings(caller, path, callee.definition)
+            report.warnings += self._approval_warnings(caller, path, callee.definition)
             report.warnings += self._timeout_warnings(caller, path, callee.definition)
 
-    def _refusal_warnings(self, caller: Definition, path: str, callee: Definition) -> Iterator[Finding]:
+    def _approval_warnings(self, caller: Definition, path: str, callee: Definition) -> Iterator[Finding]:
+        """Warn about each of the callee's tools that may need approval, if the caller does not let callees ask."""
         if caller.kind == "flow" or caller.sub_agents.approvals == "escalate":
             return
         for name in callee.tool_references().values():
             if (tool := self.compiler.tools.find(name)) and tool.may_need_approval:
                 message = (
                     f"'{callee.name}' has the tool '{name}', which can need approval, so such a call will fail. "
-                    "Set `sub_agents.approvals: escalate` to let it ask."
+                    "Set `sub_agents.approvals: escalate` to let the callee ask for approval."
                 )
                 yield Finding("sub_agent_needs_approval", message, path, caller.name)
 
     def _timeout_warnings(self, caller: Definition, path: str, callee: Definition) -> Iterator[Finding]:
+        """Warn if one of the callee's tools may run for longer than the caller allows the whole callee to run."""
         if caller.kind == "flow":
             deadline = next(one.step.timeout for one in caller.walk() if one.path == path.rpartition(".")[0])
             limit = "this step's timeout"
@@ -88,22 +94,24 @@ class Validator:
             message = (
                 f"'{callee.name}' has the tool '{slowest}', whose timeout of {format_duration(timeouts[slowest])} is "
                 f"longer than {limit} of {format_duration(deadline)}, so a slow call ends the whole callee. "
-                "Lower the first or raise the second."
+                f"Lower the tool's timeout or raise {limit}."
             )
             yield Finding("tool_timeout_exceeds_deadline", message, path, caller.name)
 
     def _escalation_warnings(self, caller: Definition) -> Iterator[Finding]:
+        """Warn if the caller lets callees ask for approval, but waits less than an hour for them."""
         if caller.kind == "flow":
             return
         _, wait_timeout = self.compiler.graph.wait_limits(caller.sub_agents)
         if caller.sub_agents.approvals == "escalate" and wait_timeout < timedelta(hours=1):
             message = (
                 f"A callee's request is withdrawn at the wait_timeout of {format_duration(wait_timeout)}. "
-                "Raise that to give people time, such as to 3d."
+                "Raise wait_timeout, such as to 3d, to give people time to decide."
             )
             yield Finding("escalation_time_short", message, "sub_agents.wait_timeout", caller.name)
 
-    async def _loops(self, agents: Sequence[AgentVersion]) -> list[Finding]:
+    async def _check_cycles(self, agents: Sequence[AgentVersion]) -> list[Finding]:
+        """Return a finding for each cycle of calls that can be reached from these agents."""
         graph: dict[str, dict[str, str]] = {}  # caller -> callee -> its path in the caller
         reached_from: dict[str, tuple[str, str]] = {}
         checked = {str(agent): agent.name for agent in agents}
@@ -120,16 +128,17 @@ class Validator:
 
         findings = []
         for loop in find_cycles(graph):
-            # Blame an agent that is being checked: one in the loop, or else the one that leads to it.
+            # Report the cycle on an agent that is being checked: one in the cycle, or else one that leads to it.
             start = next((at for at, vertex in enumerate(loop) if vertex in checked), 0)
             loop = loop[start:] + loop[1 : start + 1]
             name, path = reached_from.get(loop[0]) or (checked[loop[0]], graph[loop[0]][loop[1]])
-            message = f"These agents call each other in a loop: {_show_path(loop)}. Remove one of the calls."
+            message = f"These agents call each other in a loop: {_format_path(loop)}. Remove one of the calls."
             findings.append(Finding("cycle", message, path, name))
         return findings
 
 
-def _show_path(path: list[str]) -> str:
+def _format_path(path: list[str]) -> str:
+    """Join the names with arrows, and omit the middle of a long path."""
     if (hidden := len(path) - _LONGEST_PATH_SHOWN) > 1:
         path = [*path[: _LONGEST_PATH_SHOWN - 2], f"({hidden} more)", *path[-2:]]
     return " -> ".join(path)

@@ -1,6 +1,7 @@
-"""Running work in another process, which ends when the work takes too much processor time or memory.
+"""Running a function in a child process that is killed when it uses too much processor time or memory.
 
-It is for native code that holds the GIL and cannot be interrupted, and so would freeze this process from any thread.
+This is for native code that holds the GIL and cannot be interrupted. In a thread, such code would freeze the whole
+process.
 """
 
 import atexit
@@ -21,10 +22,12 @@ from retinue_registry.common.limits import MIB
 T = TypeVar("T")
 
 _MEMORY_BYTES = 1024 * MIB
-_MOST_IDLE = 4
+_MAX_IDLE = 4
 
 
 class _Process:
+    """A child Python process that exchanges pickled messages with this process through pipes."""
+
     def __init__(self) -> None:
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -36,7 +39,7 @@ class _Process:
         self._input, self._output = cast(IO[bytes], self._popen.stdin), cast(IO[bytes], self._popen.stdout)
 
     def ask(self, request: object) -> Iterator[Any]:
-        """Raises `EOFError` if the process has ended."""
+        """Send a request to the child process and yield its results. Raises `EOFError` if the process has ended."""
         try:
             _send(self._input, request)
             yield from iter(lambda: pickle.load(self._output), None)
@@ -45,7 +48,7 @@ class _Process:
 
     def close(self) -> None:
         self._popen.kill()
-        with suppress(OSError), self._popen:  # Leaving it closes the pipes, and waits.
+        with suppress(OSError), self._popen:  # Leaving the block closes the pipes and waits for the process.
             pass
 
 
@@ -53,11 +56,18 @@ _idle = deque[_Process]()
 
 
 def run(work: Callable[..., Iterator[T]], *args: object, seconds: float) -> list[T]:
-    """What `work(*args)` yields until it ends, or has had `seconds` of processor time. It must not yield `None`."""
+    """Run the generator `work(*args)` in a child process, and return the values that it yields.
+
+    The process is killed after `seconds` of processor time, and the values yielded until then are returned. `work` must
+    not yield `None`, which marks the end of the results.
+    """
     try:
         process = _ready_process(work)
     except (OSError, EOFError):
-        message = "Cannot start %r, so checks against JSON Schemas have no time limit. Set sys.executable to a Python."
+        message = (
+            "Cannot start %r, so checks against JSON Schemas have no time limit. "
+            "Set sys.executable to a Python interpreter."
+        )
         logging.getLogger("retinue").warning(message, sys.executable)
         return list(work(*args))
     results: list[T] = []
@@ -67,7 +77,7 @@ def run(work: Callable[..., Iterator[T]], *args: object, seconds: float) -> list
             results.extend(process.ask((work, args, seconds)))
             is_reusable = True
     finally:
-        if is_reusable and len(_idle) < _MOST_IDLE:
+        if is_reusable and len(_idle) < _MAX_IDLE:
             _idle.append(process)
         else:
             process.close()
@@ -75,7 +85,10 @@ def run(work: Callable[..., Iterator[T]], *args: object, seconds: float) -> list
 
 
 def _ready_process(work: object) -> _Process:
-    """A process that has imported the work and answered, so that its end can only be the work's doing."""
+    """Return an idle or a new child process that has imported `work` and has just answered a request.
+
+    If that process dies during the next request, the caller can conclude that the work exceeded a limit.
+    """
     while True:
         try:
             process, is_new = _idle.pop(), False
@@ -103,15 +116,17 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 
 def _serve() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # Its parent may still be finishing work. It ends with its input.
+    """Run the child process's main loop, which executes each request that arrives on standard input."""
+    # A parent that is shutting down may still need this process, which exits when its input is closed.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with suppress(ValueError):  # There is a lower limit already.
+        with suppress(ValueError):  # The process already has a lower limit.
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    while True:  # Until `EOFError`.
+    while True:  # The loop ends with `EOFError` when the parent closes the pipe.
         work, args, seconds = pickle.load(sys.stdin.buffer)
         if args is not None:
             _end_after(seconds)
@@ -122,7 +137,10 @@ def _serve() -> None:
 
 
 def _end_after(seconds: float) -> None:
-    """Set a timer that needs no GIL, or clear it with 0. Processor time does not depend on how busy the machine is."""
+    """Set a timer that kills this process after `seconds`, even while native code holds the GIL. 0 clears the timer.
+
+    Except on Windows the timer counts processor time, which does not depend on how busy the machine is.
+    """
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
     elif seconds:

@@ -1,4 +1,7 @@
-"""Cron lines, read as Debian's cron does. A job at a set hour runs once on the days when the clocks change."""
+"""Cron lines, interpreted as Debian's cron does.
+
+A job with a fixed hour runs exactly once on a day when the clocks change for daylight saving time.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,12 +21,12 @@ _SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-_HOW = 'Write minute, hour, day of the month, month and day of the week, such as "0 2 * * MON-FRI".'
+_SYNTAX_HINT = 'Write minute, hour, day of the month, month and day of the week, such as "0 2 * * MON-FRI".'
 _DAYS_AHEAD = 20 * 366
 
 
 class Calendar(NamedTuple):
-    """The local times that have one of these values in every field."""
+    """A set of local times. A time belongs to it if its minute, hour, day, month and weekday are all listed."""
 
     minutes: set[int]
     hours: set[int]
@@ -33,37 +36,46 @@ class Calendar(NamedTuple):
 
 
 def check_line(line: str) -> str:
-    """Returns it with single spaces, or raises `ValueError`."""
+    """Return the cron line with its whitespace normalized, or raise `ValueError` if Temporal cannot schedule it."""
     line = " ".join(line.split())
     if len(fields := _SHORTHANDS.get(line.lower(), line).split()) != 5:
-        raise ValueError(f"A cron line has 5 fields, and this one has {len(fields)}. {_HOW}")
+        raise ValueError(f"A cron line has 5 fields, and this one has {len(fields)}. {_SYNTAX_HINT}")
     try:
         parsed = Cron(line, "UTC").parsed(datetime.now(UTC))
     except (CronSimError, ValueError) as error:
-        raise ValueError(f"{error}. {_HOW}") from None
+        raise ValueError(f"{error}. {_SYNTAX_HINT}") from None
     if any(not isinstance(day, int) or day < 0 for day in (*parsed.days, *parsed.weekdays)):
-        raise ValueError("Temporal's schedules have no L, W or #. Name the days, and test for the rest in a step.")
+        raise ValueError(
+            "Temporal's schedules do not support L, W or #. List the possible days, and check the date in a step."
+        )
     return line
 
 
 @dataclass(frozen=True)
 class Cron:
+    """A cron line and the time zone in which it is read."""
+
     line: str
     timezone: str
 
     def parsed(self, after: datetime) -> CronSim:
+        """Return the parsed line, as an iterator over its times that starts at `after`."""
         return CronSim(_SHORTHANDS.get(self.line.lower(), self.line), after.astimezone(ZoneInfo(self.timezone)))
 
     def times(self, after: datetime) -> Iterator[datetime]:
+        """Iterate over the times at which the job runs, strictly later than `after`."""
         return (time for time in self.parsed(after) if time.timestamp() > after.timestamp())
 
     def is_repeated(self, time: datetime) -> bool:
-        """Whether the clocks have gone back, and this is the second coming of a time that is to run once."""
+        """Return whether `time` repeats a local time after the clocks went back, and the job must not run again."""
         is_second = time.astimezone(ZoneInfo(self.timezone)).fold
         return bool(is_second) and next(self.times(time - timedelta(seconds=1))).timestamp() != time.timestamp()
 
     def calendars(self) -> list[Calendar]:
-        """A line that names both days of the month and days of the week means either."""
+        """Return the calendars that together cover the line's times.
+
+        A line that names both days of the month and days of the week matches either, so it needs two calendars.
+        """
         parsed: Any = self.parsed(datetime.now(UTC))
         both = Calendar(parsed.minutes, parsed.hours, parsed.days, parsed.months, {day % 7 for day in parsed.weekdays})
         return (
@@ -71,7 +83,10 @@ class Cron:
         )
 
     def at_clock_changes(self, since: datetime) -> Iterator[datetime]:
-        """A set hour's times that the clocks jump over, or show twice. Temporal's calendars can miss both kinds."""
+        """Yield a fixed-hour job's times in the next 20 years that a clock change skips or repeats.
+
+        Temporal's calendars can miss both kinds of time.
+        """
         zone, parsed = ZoneInfo(self.timezone), self.parsed(since)
         for start in (since.astimezone(UTC) + timedelta(days=days) for days in range(_DAYS_AHEAD)):
             end = start + timedelta(days=1)

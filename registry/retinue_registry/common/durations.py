@@ -1,4 +1,4 @@
-"""Durations as people write them: `90`, `500ms`, `1h30m`, `10 s`, `PT10S` or `00:00:10`."""
+"""Parsing and formatting durations as people write them: `90`, `500ms`, `1h30m`, `10 s`, `PT10S` or `00:00:10`."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ _ISO_8601 = TypeAdapter(timedelta)
 
 
 def parse_duration(value: object) -> timedelta:
-    """Read a duration, or raise `ValueError`. Its range is for validation to judge."""
+    """Parse a duration, or raise `ValueError`. Negative and very long durations are accepted, so check the range."""
     if isinstance(value, timedelta):
         return value
     try:
@@ -42,7 +42,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def parse_expiry(value: object) -> timedelta | None:
-    """Read a duration, or `never`, which gives `None`."""
+    """Parse a duration, or return `None` for the word `never`."""
     return None if value is None or str(value).strip().lower() == "never" else parse_duration(value)
 
 
@@ -62,7 +62,7 @@ def _parse_text(text: str) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """The short form that `parse_duration` reads back exactly, such as `1h30m`."""
+    """Format a duration in a short form that `parse_duration` reads back exactly, such as `1h30m`."""
     rest, terms = abs(duration), []
     for names, unit in _UNITS.items():
         count, rest = divmod(rest, unit)
@@ -72,7 +72,7 @@ def format_duration(duration: timedelta) -> str:
 
 
 def roughly(duration: timedelta, units: int = 2) -> str:
-    """Format a duration with its largest units alone, such as `6d23h`."""
+    """Format a duration with only its largest units, such as `6d23h`."""
     exact = format_duration(timedelta(seconds=max(0, round(duration.total_seconds()))))
     return "".join(re.findall(r"\d+[a-z]", exact)[:units])
 

@@ -1,4 +1,4 @@
-"""Refusals. Each has a stable code for programs, and a message with cause and fix for people."""
+"""Retinue's errors. Each has a stable code for programs, and a message that tells people the cause and the fix."""
 
 import difflib
 import heapq
@@ -11,18 +11,19 @@ from typing import TypeVar
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
-# These are not in `limits`, which imports this module.
+# These limits cannot be in `limits`, because `limits` imports this module.
 _LONGEST_MESSAGE = 4000
-_LONGEST_PLACE = 1000
-_LONGEST_SUGGESTED = 200
-_MOST_CANDIDATES = 10_000
-_CLOSELY_COMPARED = 30
+_LONGEST_LOCATION = 1000
+_LONGEST_SUGGESTED_NAME = 200
+_MAX_CANDIDATES = 10_000
+_SHORTLIST_SIZE = 30
 
 
 class Remedy(StrEnum):
-    """A fix that the command line and HTTP each spell in their own way.
+    """A fix for an error, which the command line and the HTTP API each describe in their own words.
 
-    A message names its fix in words that hold everywhere. A surface adds its own flag, command or route.
+    An error's message describes the fix in words that are true for every interface. The command line then adds its flag
+    or command, and the HTTP API adds its route.
     """
 
     LIST_RUNS = auto()
@@ -43,33 +44,36 @@ class Remedy(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong, or, as a warning, one that is likely to be."""
+    """One problem that validation found: an error, or a warning about a likely mistake."""
 
     code: str
     message: str
     path: str = ""
-    """The field at fault, such as `callable_agents[1].version`."""
+    """The field that has the problem, such as `callable_agents[1].version`."""
     agent: str | None = None
     location: str | None = None
-    """`file:line:column`, for a definition that came from a file."""
+    """The position as `file:line:column`, if the definition came from a file."""
     remedy: Remedy | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", shortened(self.message))
-        object.__setattr__(self, "path", shortened(self.path, _LONGEST_PLACE))
-        object.__setattr__(self, "location", self.location and shortened(self.location, _LONGEST_PLACE))
+        object.__setattr__(self, "path", shortened(self.path, _LONGEST_LOCATION))
+        object.__setattr__(self, "location", self.location and shortened(self.location, _LONGEST_LOCATION))
 
     def __str__(self) -> str:
         return ": ".join(filter(None, [self.location or self.agent, self.path, self.message]))
 
     def as_json(self) -> dict[str, str]:
-        """Its `code`, `path` and `message`, as commands and routes give them."""
+        """Return the finding's `code`, `path` and `message`, as the command line and the HTTP API report them."""
         message = ": ".join(filter(None, [self.location or self.agent, self.message]))
         return {"code": self.code, "path": self.path, "message": message.encode(errors="backslashreplace").decode()}
 
 
 def shortened(text: str, length: int = _LONGEST_MESSAGE) -> str:
-    """A text without its middle, if it is long. A message that quotes a huge value keeps its cause and its fix."""
+    """Return the text with its middle cut out if the text is longer than `length`.
+
+    Both ends are kept, so that a message which quotes a huge value still shows its cause and its fix.
+    """
     if len(text) <= length:
         return text
     kept = length // 4
@@ -77,7 +81,7 @@ def shortened(text: str, length: int = _LONGEST_MESSAGE) -> str:
 
 
 def with_advice(findings: Iterable[Finding], advice: Mapping[Remedy, str]) -> list[Finding]:
-    """The findings, each with one surface's sentence for its remedy added to its message."""
+    """Return the findings, with the sentence that `advice` has for each finding's remedy appended to its message."""
     return [
         replace(found, message=f"{found.message} {advice[found.remedy]}")
         if found.remedy and found.remedy in advice
@@ -101,11 +105,11 @@ class RetinueError(Exception):
 
 
 class DatabaseUnavailable(RetinueError):
-    """This process cannot use the database. Unlike a refusal, this is worth a retry, here or in another process."""
+    """This process cannot use the database. Unlike a refused request, the call may succeed if it is retried."""
 
 
 class QuotaExceeded(RetinueError):
-    """A quota is spent until `resets_at`."""
+    """A quota is used up. It starts again at `resets_at`."""
 
     def __init__(self, message: str, resets_at: datetime) -> None:
         super().__init__("quota_exceeded", message)
@@ -114,25 +118,28 @@ class QuotaExceeded(RetinueError):
 
 
 class CompilationError(RetinueError):
-    """Definitions cannot be saved or run. `findings` lists every reason; `code` is the first one's."""
+    """Definitions cannot be saved or run. `findings` lists every reason, and `code` is the first finding's code."""
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(findings[0].code, findings[0].message)
-        self.message = "\n".join(map(str, findings))  # Each is short already, and none may be left out.
+        # The message is not shortened: each finding is already short, and every finding must be shown.
+        self.message = "\n".join(map(str, findings))
         self.findings = tuple(findings)
         self.args = (self.findings,)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known name, with a leading space; or nothing."""
-    if len(name) > _LONGEST_SUGGESTED:
+    """Return " Did you mean 'x'?" for the known name that is closest to `name`, or "" if no name is close."""
+    if len(name) > _LONGEST_SUGGESTED_NAME:
         return ""
-    candidates = itertools.islice(known, _MOST_CANDIDATES)
-    by_folded = {candidate.casefold(): candidate for candidate in candidates if len(candidate) <= _LONGEST_SUGGESTED}
-    # difflib can take a millisecond a name, so it gets only those that share the most pairs of letters.
+    candidates = itertools.islice(known, _MAX_CANDIDATES)
+    by_folded = {
+        candidate.casefold(): candidate for candidate in candidates if len(candidate) <= _LONGEST_SUGGESTED_NAME
+    }
+    # difflib can take a millisecond per name, so it compares only the names that share the most pairs of letters.
     pairs = set(itertools.pairwise(f" {name.casefold()} "))
     likely = heapq.nlargest(
-        _CLOSELY_COMPARED,
+        _SHORTLIST_SIZE,
         by_folded,
         key=lambda other: len(pairs.intersection(itertools.pairwise(f" {other} "))) / (len(name) + len(other) + 1),
     )
@@ -141,6 +148,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def member_of(choices: type[Choice], value: str | None) -> Choice | None:
+    """Convert the value to a member of the enum, or raise an error that lists the choices. `None` stays `None`."""
     try:
         return None if value is None else choices(value)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Pydantic's validation errors, reworded for someone who is looking at a file or a command line."""
+"""Rewording pydantic's validation errors for someone who is looking at a file or a command line."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, get_args
@@ -22,18 +22,19 @@ _REWORDED = {
 
 
 class Problem(NamedTuple):
-    """What is wrong with one part of a value."""
+    """A message about one invalid part of a value, with the path to that part."""
 
     path: str
     message: str
 
 
 def in_one_line(problems: Iterable[Problem]) -> str:
+    """Join the problems into one line of the form `path: message; path: message`."""
     return "; ".join(": ".join(filter(None, problem)) for problem in problems)
 
 
 class InvalidValue(RetinueError):
-    """A person's answer or edit does not fit. A form shows each of the `problems` beside its field."""
+    """An answer or an edit that a person entered is invalid. A form shows each of `problems` beside its field."""
 
     def __init__(self, code: str, message: str, problems: Sequence[Problem] = ()) -> None:
         super().__init__(code, message)
@@ -45,7 +46,7 @@ class Mismatch(ValueError):
 
 
 def parse(model: type[Model], value: object) -> Model:
-    """Build a model, or raise a `CompilationError` with an `invalid_field` for each fault."""
+    """Validate the value as `model`, or raise a `CompilationError` with an `invalid_field` finding for each problem."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
@@ -54,7 +55,7 @@ def parse(model: type[Model], value: object) -> Model:
 
 
 def parse_input(model: type[Model], value: object) -> Model:
-    """Like `parse`, for what is no definition: the refusal is one `invalid_input`."""
+    """Validate a request's input as `model`, or raise one `invalid_input` error that lists the problems."""
     try:
         return parse(model, value)
     except CompilationError as error:
@@ -62,22 +63,23 @@ def parse_input(model: type[Model], value: object) -> Model:
 
 
 def left_out(problems: int) -> list[Finding]:
-    """A finding that stands for the problems after the first `MOST_FINDINGS`, if there are any."""
-    message = f"There are {problems - MOST_FINDINGS:,} more problems. Mend these first."
+    """Return a finding that says how many problems are not shown, or no finding if `MOST_FINDINGS` covers them all."""
+    message = f"There are {problems - MOST_FINDINGS:,} more problems. Fix the ones above first."
     return [Finding("invalid_field", message)] if problems > MOST_FINDINGS else []
 
 
 def path_of(location: tuple[int | str, ...]) -> str:
-    """Pydantic's location of a field, written like `callable_agents[1].version`."""
+    """Format pydantic's location of a field as a path, such as `callable_agents[1].version`."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")
 
 
 def list_problems(error: ValueError) -> str:
-    """What is wrong with a call's arguments, in one line."""
+    """Describe in one line why a value, such as a tool call's arguments, failed validation."""
     return in_one_line(problems_of(error))
 
 
 def problems_of(error: ValueError) -> list[Problem]:
+    """Return the first few problems in an error from pydantic, from a schema check or from parsing JSON."""
     if not isinstance(error, ValidationError):
         return [Problem("", str(error) if isinstance(error, Mismatch) else f"Not plain JSON: {error}")]
     return [
@@ -87,7 +89,8 @@ def problems_of(error: ValueError) -> list[Problem]:
 
 
 def _findings(model: type[BaseModel], problems: Sequence[ErrorDetails]) -> Iterator[Finding]:
-    # A misspelt field is also a missing one. The suggestion says both.
+    """Convert pydantic's errors for this model to findings."""
+    # Pydantic reports a misspelt required field twice, as unknown and as missing. Only the first is kept, with a hint.
     suggestions = {
         (problem["loc"][:-1], _suggestion(model, problem))
         for problem in problems
@@ -103,26 +106,32 @@ def _findings(model: type[BaseModel], problems: Sequence[ErrorDetails]) -> Itera
 
 
 def _message(model: type[BaseModel], problem: ErrorDetails) -> str:
+    """Return the message that a user sees for one of pydantic's errors."""
     if problem["type"] == "extra_forbidden":
         kind = {"steps": "flow", "cron": "schedule", "every": "schedule"}.get(path_of(problem["loc"]))
         if kind and model.__name__ == "AgentDefinition":
             return f"Unknown field. If this is a {kind}, add `kind: {kind}`."
-        fields = ", ".join(_sibling_fields(model, problem))
+        fields = ", ".join(_fields_beside(model, problem))
         return "Unknown field." + (_suggestion(model, problem) or f" The fields here are: {fields}.")
     return own_message(problem) or _REWORDED.get(problem["type"], f"{problem['msg']}.")
 
 
 def own_message(problem: ErrorDetails) -> str | None:
-    """The message of a `ValueError` that a validator raised, without pydantic's prefix."""
+    """Return the message of the `ValueError` that a validator raised, without pydantic's prefix.
+
+    Returns `None` if the problem is of any other kind.
+    """
     error = problem.get("ctx", {}).get("error") if problem["type"] == "value_error" else None
     return None if error is None else str(error)
 
 
 def _suggestion(model: type[BaseModel], problem: ErrorDetails) -> str:
-    return did_you_mean(str(problem["loc"][-1]), _sibling_fields(model, problem))
+    """Return a "Did you mean" sentence for an unknown field, or "" if no valid field has a similar name."""
+    return did_you_mean(str(problem["loc"][-1]), _fields_beside(model, problem))
 
 
-def _sibling_fields(model: type[BaseModel], problem: ErrorDetails) -> Mapping[str, Any]:
+def _fields_beside(model: type[BaseModel], problem: ErrorDetails) -> Mapping[str, Any]:
+    """Return the valid fields of the nested model in which the problem was found."""
     for step in problem["loc"][:-1]:
         if step in model.model_fields:
             model = next(_models_in(model.model_fields[str(step)].annotation), model)
@@ -130,6 +139,7 @@ def _sibling_fields(model: type[BaseModel], problem: ErrorDetails) -> Mapping[st
 
 
 def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
+    """Yield the pydantic models that a type annotation mentions, at any depth."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):

@@ -1,7 +1,7 @@
-"""Checking JSON Schemas, and values against them. Nothing that a schema refers to is ever fetched.
+"""Checking JSON Schemas, and checking values against them. Nothing that a schema refers to is ever fetched.
 
-The library holds the GIL and sets no bound on its work. Patterns, references and the errors of nested unions can each
-take hours. So a check that is not sure to be quick is made in another process, under a time limit.
+`jsonschema_rs` holds the GIL and has no limit on its work. Patterns, references and the errors of nested unions can
+each take hours. So any check that might be slow runs in a child process, under a time limit.
 """
 
 import json
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 _LONGEST_PROBLEM = 300
 _CACHED_SCHEMA_BYTES = 4 * MIB
 _LONGEST_PLAIN_INTEGER_BITS = 1024
-_MOST_SUBSCHEMAS = 1_000_000
-_MOST_STEPS_IN_PROCESS = 200_000
+_MAX_SUBSCHEMAS = 1_000_000
+_MAX_STEPS_IN_PROCESS = 200_000
 _CHECK_SECONDS = 1
 _CHECK_SECONDS_PER_MIB = 1
 _UNCHECKED = [Problem("", "It takes too long to check against the schema. Make it shorter or less deeply nested")]
@@ -42,7 +42,10 @@ _TIME = r"\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?"
 
 
 def as_typed(text: str, schema: Mapping[str, Any] | None) -> Any:
-    """What a person means by what they typed: JSON where that fits the schema, and else the text itself."""
+    """Interpret text that a person typed, as JSON or else as a plain string.
+
+    The text stays a string if it is not JSON, or if the schema accepts the string but not the parsed value.
+    """
     try:
         value = loads(text)
     except ValueError:
@@ -51,56 +54,67 @@ def as_typed(text: str, schema: Mapping[str, Any] | None) -> Any:
 
 
 def mismatch(schema: Mapping[str, Any], value: Any) -> str | None:
-    """How the value breaks the JSON Schema, or `None` if it fits. It can take seconds, so call it in a thread."""
+    """Describe how the value violates the JSON Schema, or return `None` if the value fits.
+
+    The check can take seconds, so call this function in a thread.
+    """
     return mismatches(schema, [value])[0]
 
 
 def mismatches(schema: Mapping[str, Any], values: Sequence[Any]) -> list[str | None]:
-    """The `mismatch` of each value. They share one time limit."""
+    """Describe how each value violates the schema, with `None` for a value that fits. All share one time limit."""
     return [in_one_line(found) or None for found in problems_of_each(schema, values)]
 
 
 def problems_of_each(schema: Mapping[str, Any], values: Sequence[Any]) -> list[list[Problem]]:
-    if isinstance((compiled := _compiled(schema)).validator, str):
+    """Return a list of problems for each value, which is empty if the value fits the schema.
+
+    A value that could not be checked within the time limit gets a problem that says so.
+    """
+    if isinstance((compiled := _compile_schema(schema)).validator, str):
         return [[Problem("", compiled.validator.removesuffix("."))]] * len(values)
     try:
-        size = len(pickle.dumps(values := _exact(values)))
+        size = len(pickle.dumps(values := _to_builtins(values)))
     except (ValueError, RecursionError) as error:
-        return [_not_json(error)] * len(values)
-    if compiled.most_repeats * (size + len(compiled.text)) <= _MOST_STEPS_IN_PROCESS:
-        found = dict(_findings(compiled.text, values))
+        return [_not_json_problems(error)] * len(values)
+    if compiled.max_passes * (size + len(compiled.text)) <= _MAX_STEPS_IN_PROCESS:
+        found = dict(_check_values(compiled.text, values))
     else:
         seconds = _CHECK_SECONDS + _CHECK_SECONDS_PER_MIB * (size + len(compiled.text)) / MIB
-        found = dict(bounded_process.run(_findings, compiled.text, values, seconds=seconds))
+        found = dict(bounded_process.run(_check_values, compiled.text, values, seconds=seconds))
     return [found.get(at, _UNCHECKED) for at in range(len(values))]
 
 
-def schema_problem(schema: Mapping[str, Any], most_subschemas: int = _MOST_SUBSCHEMAS) -> str | None:
-    """Why the schema cannot be used, or `None` if it can."""
-    if isinstance((compiled := _compiled(schema)).validator, str):
+def schema_problem(schema: Mapping[str, Any], most_subschemas: int = _MAX_SUBSCHEMAS) -> str | None:
+    """Return the reason why the schema cannot be used, or `None` if the schema is valid."""
+    if isinstance((compiled := _compile_schema(schema)).validator, str):
         return compiled.validator
-    return _multiplies(most_subschemas) if compiled.largest_expansion > most_subschemas else None
+    return _too_many_subschemas(most_subschemas) if compiled.largest_expansion > most_subschemas else None
 
 
-def _findings(schema: str, values: Sequence[Any]) -> Iterator[tuple[int, list[Problem]]]:
-    """Each value's index with its problems, in ever more detail. Whether it fits is quicker to tell than why not."""
-    validator = _compile(schema).validator
+def _check_values(schema: str, values: Sequence[Any]) -> Iterator[tuple[int, list[Problem]]]:
+    """Yield each value's index with its problems, and then yield the invalid values again in more detail.
+
+    Finding that a value is invalid is quicker than finding why. So all verdicts come first, then the first error of
+    each invalid value, and then all its errors. If time runs out, the caller uses the last result for each index.
+    """
+    validator = _compile_text(schema).validator
     assert not isinstance(validator, str)
-    misfits = []
+    invalid = []
     for at, value in enumerate(values):
         try:
             if not (fits := validator.is_valid(value)):
-                misfits.append((at, value))
+                invalid.append((at, value))
             yield at, [] if fits else _UNEXPLAINED
         except (ValueError, RecursionError) as error:
-            yield at, _not_json(error)
+            yield at, _not_json_problems(error)
     for errors_of in (partial(_first_error, validator), validator.iter_errors):
-        for at, value in misfits:
+        for at, value in invalid:
             try:
                 problems = (problem for error in errors_of(value) for problem in _describe(error))
                 yield at, list(islice(problems, MOST_PROBLEMS_SHOWN)) or _UNEXPLAINED
             except (ValueError, RecursionError) as error:
-                yield at, _not_json(error)
+                yield at, _not_json_problems(error)
 
 
 def _first_error(validator: "Validator", value: Any) -> "Iterator[ValidationError]":
@@ -112,37 +126,37 @@ def _first_error(validator: "Validator", value: Any) -> "Iterator[ValidationErro
         yield error
 
 
-def _not_json(error: Exception) -> list[Problem]:
+def _not_json_problems(error: Exception) -> list[Problem]:
     return [Problem("", f"It is not plain JSON, or is nested too deeply ({error})")]
 
 
-def _multiplies(most: int) -> str:
+def _too_many_subschemas(most: int) -> str:
     return f"Its $refs multiply to over {most:,} subschemas. Repeat them less."
 
 
 class _Compiled(NamedTuple):
     text: str
     validator: "Validator | str"
-    """The schema's validator, or why it has none."""
+    """The schema's validator, or a message that says why the schema is invalid."""
     largest_expansion: float = 0
-    most_repeats: float = math.inf
+    max_passes: float = math.inf
 
 
-def _compiled(schema: Mapping[str, Any]) -> _Compiled:
+def _compile_schema(schema: Mapping[str, Any]) -> _Compiled:
     try:
-        return _compile(json.dumps(dict(schema)))
+        return _compile_text(json.dumps(dict(schema)))
     except (TypeError, ValueError, RecursionError) as error:
         return _Compiled("", f"The schema is not plain JSON, or is nested too deeply ({error}).")
 
 
 @cached(LRUCache(_CACHED_SCHEMA_BYTES, getsizeof=lambda compiled: len(compiled.text)), lock=threading.Lock())
-def _compile(text: str) -> _Compiled:
+def _compile_text(text: str) -> _Compiled:
     from jsonschema_rs import ValidationError
 
     written = json.loads(text)
     schema, errors = schema_dialects.standardized(written), []
-    if (expansion := (costs := SchemaCosts(schema)).largest_expansion) > _MOST_SUBSCHEMAS:
-        return _Compiled(text, _multiplies(_MOST_SUBSCHEMAS))
+    if (expansion := (costs := SchemaCosts(schema)).largest_expansion) > _MAX_SUBSCHEMAS:
+        return _Compiled(text, _too_many_subschemas(_MAX_SUBSCHEMAS))
     for draft in schema_dialects.drafts_to_try(written):
         try:
             validator = draft(
@@ -151,7 +165,7 @@ def _compile(text: str) -> _Compiled:
         except ValidationError as error:
             errors.append(error)
         else:
-            return _Compiled(text, validator, expansion, costs.most_repeats)
+            return _Compiled(text, validator, expansion, costs.max_passes)
     return _Compiled(text, _describe_schema_error(errors[0]))
 
 
@@ -163,7 +177,10 @@ def _describe_schema_error(error: "ValidationError") -> str:
 
 
 def _describe(error: "ValidationError") -> Iterator[Problem]:
-    """The error in words. Where no branch of a union fits, those of the branch that came nearest."""
+    """Yield the problems that a validation error stands for.
+
+    If no branch of a union fits, yield the problems of the branch that came closest.
+    """
     from jsonschema_rs import ValidationErrorKind
 
     if isinstance(error.kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
@@ -179,24 +196,24 @@ def _describe(error: "ValidationError") -> Iterator[Problem]:
     yield Problem(path_of(tuple(error.instance_path)), error.message[-_LONGEST_PROBLEM:])
 
 
-def _exact(value: Any) -> Any:
-    """The value in built-in types, which any process can read. Raises `ValueError` if it is not JSON.
+def _to_builtins(value: Any) -> Any:
+    """Convert the value to built-in types, which a child process can unpickle. Raises `ValueError` if it is not JSON.
 
-    Huge integers become `Decimal`s, since the library misreads one that Python refuses to print.
+    Huge integers become `Decimal`s, because `jsonschema_rs` misreads an integer that is too long for Python to print.
     """
     if type(value) is int:
         return Decimal(value) if value.bit_length() > _LONGEST_PLAIN_INTEGER_BITS else value
     if value is None or type(value) in (str, float, bool, Decimal):
         return value
     if isinstance(value, Mapping):
-        return {_exact(key): _exact(item) for key, item in value.items()}
+        return {_to_builtins(key): _to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_exact(item) for item in value]
+        return [_to_builtins(item) for item in value]
     if isinstance(value, Enum):
-        return _exact(value.value)
+        return _to_builtins(value.value)
     for kind in (str, int, float):
         if isinstance(value, kind):
-            return _exact(kind(value))
+            return _to_builtins(kind(value))
     raise ValueError(f"Unsupported type: '{type(value).__name__}'")
 
 
@@ -204,6 +221,7 @@ _adapter = cache(TypeAdapter[Any])
 
 
 def _is_iso_8601(kind: type, shape: str, text: str) -> bool:
+    """Return whether the text matches the pattern `shape` and pydantic can parse the text as `kind`."""
     if not re.fullmatch(shape, text, re.IGNORECASE):  # Pydantic alone would also take a count of seconds.
         return False
     try:
@@ -213,7 +231,8 @@ def _is_iso_8601(kind: type, shape: str, text: str) -> bool:
     return True
 
 
-# RFC 3339 demands an offset and whole seconds. Pydantic gives these formats to naive times and to any timedelta too.
+# These checks replace the standard ones, for which a time needs an offset and a duration needs whole seconds.
+# Pydantic's schemas use the same formats for naive times and for any timedelta, so those must be accepted.
 _FORMATS: dict[str, Any] = {
     "date-time": partial(_is_iso_8601, datetime, rf"\d{{4}}-\d\d-\d\d[T ]{_TIME}"),
     "time": partial(_is_iso_8601, time, _TIME),

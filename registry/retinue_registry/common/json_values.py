@@ -1,4 +1,4 @@
-"""JSON from models and people: reading, writing and comparing it."""
+"""Reading, writing and comparing JSON that comes from models and people."""
 
 import json
 import math
@@ -11,14 +11,17 @@ from retinue_registry.common.errors import RetinueError
 
 
 def loads(text: str) -> Any:
-    """Parse JSON. Raises `ValueError`, also for a number that `require_finite` refuses."""
+    """Parse JSON. Raises `ValueError` for invalid JSON, and for NaN, infinity or an integer that is too long."""
     value = pydantic_core.from_json(text.encode(), allow_inf_nan=False)
-    require_finite(value)  # 1e999 is valid JSON.
+    require_finite(value)  # 1e999 is valid JSON, but parses as infinity.
     return value
 
 
 def require_finite(value: object) -> None:
-    """Refuse NaN and infinity, which slip past any check of an amount, and an integer that Python will not print."""
+    """Raise `ValueError` if the value contains NaN, infinity, or an integer that is too long for Python to print.
+
+    NaN and infinity are dangerous because they can slip past a check of an amount.
+    """
     if isinstance(value, int):
         try:
             str(value)
@@ -32,19 +35,19 @@ def require_finite(value: object) -> None:
 
 
 def parse_json(text: str, what: str) -> Any:
-    """Parse what a person typed. `what` names it in the refusal."""
+    """Parse JSON that a person typed, or raise a `RetinueError` that refers to the text as `what`."""
     try:
         return loads(text)
     except ValueError as error:
-        raise RetinueError("invalid_input", f"{what} is not JSON: {error}. Mend it.") from None
+        raise RetinueError("invalid_input", f"{what} is not JSON: {error}. Fix the syntax.") from None
 
 
 def as_arguments(text: str) -> dict[str, Any]:
-    """Parse the JSON object that a person typed as a call's arguments."""
+    """Parse the JSON object that a person typed as a tool call's arguments."""
     try:
         if isinstance(args := loads(text), dict):
             return args
-        problem = "it is another kind of value"
+        problem = "this JSON is not an object"
     except ValueError as error:
         problem = str(error)
     raise RetinueError("invalid_arguments", f"""The arguments must be a JSON object, like '{{"n": 5}}': {problem}.""")
@@ -55,10 +58,11 @@ def dumps(value: object) -> str:
 
 
 def same(first: object, second: object) -> bool:
-    """Equality as JSON sees it, where `1` is not `true`."""
+    """Return whether two values are equal as JSON. Unlike in Python, `1` does not equal `true`."""
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def kind_of(value: object) -> str:
+    """Return the value's JSON type in words for a message, such as "a list"."""
     kinds = {str: "text", list: "a list", dict: "an object", bool: "a boolean", type(None): "null"}
     return kinds.get(type(value), "a number")

@@ -1,4 +1,4 @@
-"""The sizes past which Retinue refuses input. docs/reference.md lists them for users."""
+"""The limits above which Retinue refuses input. docs/reference.md lists them for users."""
 
 import json
 from datetime import timedelta
@@ -28,20 +28,21 @@ CALLS_PER_TURN = 500
 BACKGROUND_TASKS = 500
 
 TEXT_BYTES = 4 * MIB
-REPLY_BYTES = 2 * TEXT_BYTES  # It may hold such a text as JSON.
+REPLY_BYTES = 2 * TEXT_BYTES  # A model's reply may hold a text of `TEXT_BYTES`, which grows when escaped as JSON.
 TURN_RESULTS_BYTES = 32 * MIB
-# One message from a provider or an MCP server, as it is sent.
+# The size on the wire of one message from a provider or an MCP server.
 MESSAGE_BYTES = 16 * MIB
-STREAM_BYTES = 8 * MESSAGE_BYTES  # All the events of one response. One of some hundred bytes may carry a single token.
+# The total size of one streamed response. It is larger because an event of some hundred bytes may carry only one token.
+STREAM_BYTES = 8 * MESSAGE_BYTES
 MODEL_TIMEOUT = timedelta(hours=1)
 MCP_TOOLS = 1000
 METADATA_BYTES = 64 * KIB
-# A child's id adds a number and a name to its root's, and Temporal's SQL schemas hold 255 characters.
+# A child's id is its root's id plus a number and a name, and Temporal's SQL schemas allow ids of 255 characters.
 RUN_ID_CHARACTERS = 160
 SHORTEST_WAIT = timedelta(milliseconds=1)
 LONGEST_WAIT = timedelta(milliseconds=4_294_967_294)
 LONGEST_EXPIRY = timedelta(days=3653)
-WORKER_GRACE = timedelta(seconds=20)  # Below the 30 s that Kubernetes gives a pod.
+WORKER_GRACE = timedelta(seconds=20)  # Kubernetes kills a pod 30 s after asking it to stop.
 
 FLOW_STEPS = 200
 LIST_ITEMS = 100_000
@@ -53,7 +54,7 @@ STEP_OUTPUT_BYTES = 64 * MIB
 EXPRESSION_BYTES = 128 * MIB
 EXPRESSION_NODES = 200
 EXPRESSIONS_PER_TEXT = 5000
-# What crosses Temporal whole, to or from a workflow that has no database.
+# These values pass through Temporal in full, because the workflow at the other end cannot read Retinue's database.
 PAYLOAD_BYTES = 1 * MIB
 REMOTE_ARGUMENT_BYTES = 256 * KIB
 BODY_BYTES = 10 * MIB
@@ -87,11 +88,13 @@ def check_page_size(limit: int | None) -> None:
 
 
 def check_cursor(after: int | None) -> None:
+    """Refuse a paging cursor that does not fit in the database's 64-bit integers."""
     if after is not None and abs(after) > LARGEST_INTEGER:
         raise RetinueError("invalid_input", "after is out of range. Pass the last number of the previous page.")
 
 
 def check_length(limit: int, **texts: str | None) -> None:
+    """Refuse any text that has more than `limit` characters. The error names the text by its keyword."""
     for name, text in texts.items():
         if isinstance(text, str) and len(text) > limit:
             message = f"{name} has {len(text):,} characters, and the limit is {limit:,}. Shorten it."
@@ -99,7 +102,7 @@ def check_length(limit: int, **texts: str | None) -> None:
 
 
 def clipped(text: str, size: int) -> str:
-    """As much of the text as takes `size` bytes in a payload, where a character can take twelve."""
+    """Return a prefix of the text that takes at most `size` bytes as JSON, where one character can take twelve."""
     text = text[:size]
     while (excess := len(json.dumps(text)) - 2 - size) > 0:
         text = text[: -1 - excess // 12]

@@ -1,4 +1,4 @@
-"""Agents' and tenants' names, and the names that models see for tools."""
+"""The rules for the names of agents, tenants and labels, and the names that models see for tools."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from retinue_registry.common.limits import EVENT_KEY_CHARACTERS, NAME_CHARACTERS
 BACKGROUND_TOOL_PREFIX = "background_agents_"
 CHILD_ID_SEPARATOR = "~"
 EACH = "*"
-"""In a quota, this stands for each tenant, or each user, that has none of its own."""
+"""As a quota's tenant or user, this value makes the quota apply to each tenant or user that has no quota of its own."""
 
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -21,7 +21,10 @@ _DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "
 
 
 def is_control(character: str) -> bool:
-    """Whether a character steers how text is shown. Joiners, which some scripts need, do not count."""
+    """Return whether the character is a control character, a line separator, a surrogate or a direction control.
+
+    Zero-width joiners do not count, because some scripts need them.
+    """
     return (
         unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
         or unicodedata.bidirectional(character) in _DIRECTION_CONTROLS
@@ -29,12 +32,15 @@ def is_control(character: str) -> bool:
 
 
 def _is_invisible(character: str) -> bool:
-    """Whether it is a zero-width space, a tag or the like, in which a model could hide text from an approver."""
+    """Return whether the character is invisible, as a zero-width space or a Unicode tag is.
+
+    A model could use such characters to hide text from the person who approves its call.
+    """
     return unicodedata.category(character) == "Cf" and character not in "\u200c\u200d"
 
 
 def escape_controls(text: str) -> str:
-    """The text with its control and invisible characters spelt out, but for line breaks and tabs."""
+    """Return the text with control and invisible characters written as escapes. Line breaks and tabs are kept."""
     if text.isprintable():
         return text
     escapes = {
@@ -46,6 +52,7 @@ def escape_controls(text: str) -> str:
 
 
 def check_name(name: str) -> str:
+    """Return the name if it is valid for an agent or a flow, or raise `ValueError`."""
     if not 1 <= len(name) <= NAME_CHARACTERS:
         raise ValueError(f"A name has 1 to {NAME_CHARACTERS} characters; this one has {len(name)}.")
     if name != name.strip():
@@ -57,27 +64,35 @@ def check_name(name: str) -> str:
 
 
 def check_tenant(name: str) -> str:
+    """Return the name if it is valid for a tenant, or raise `ValueError`."""
     if not 1 <= len(name) <= NAME_CHARACTERS or name != name.strip() or any(map(is_control, name)) or name == EACH:
         raise ValueError(
             f"A tenant's name has 1 to {NAME_CHARACTERS} characters, with no outer space or control character, and is "
-            f"not '{EACH}'. Choose another, or leave the tenant out."
+            f"not '{EACH}'. Choose another name, or leave the tenant out."
         )
     return name
 
 
 def check_label(name: str) -> str:
+    """Return the name if it is valid for a label, or raise `ValueError`.
+
+    A label cannot be a number or `latest`, because `name@3` and `name@latest` refer to versions.
+    """
     if not _LABEL.fullmatch(name) or name.isdecimal() or name.lower() == "latest":
         raise ValueError(
             f"{name!r} cannot be a label. Use 1 to {NAME_CHARACTERS} letters, digits, dots, dashes and underscores, "
-            "such as pr-42, and neither digits alone nor 'latest'."
+            "such as pr-42. A label cannot be a number or 'latest'."
         )
     return name
 
 
 def event_key(text: str) -> str:
-    """Outer blanks, such as the line break after a model's answer, are no part of a key."""
+    """Return the text as an event's key, or raise `ValueError` if the text is not a valid key.
+
+    Surrounding whitespace is removed, such as the line break at the end of a model's answer.
+    """
     if not 1 <= len(key := text.strip()) <= EVENT_KEY_CHARACTERS or any(map(is_control, key)):
-        raise ValueError(f"It must have 1 to {EVENT_KEY_CHARACTERS} characters, and no control character.")
+        raise ValueError(f"A key must have 1 to {EVENT_KEY_CHARACTERS} characters, and no control character.")
     return key
 
 
@@ -88,33 +103,43 @@ Tenant = Annotated[str, AfterValidator(check_tenant)]
 
 
 def new_run_id(name: str, unique: str) -> str:
+    """Build a root run's id from an agent's name and a unique suffix, without the separator used in children's ids."""
     return f"{name.replace(CHILD_ID_SEPARATOR, '-')}-{unique}"
 
 
 def shown_tool_name(name: str) -> str:
-    """What a model sees of a tool's name. An MCP server's can be longer, or stranger, than providers accept."""
+    """Return a tool's name with only the characters and the length that providers accept.
+
+    The names of an MCP server's tools can be too long, or contain other characters.
+    """
     shown = _UNPORTABLE_CHARACTER.sub("_", name[: NAME_CHARACTERS + 1])
     is_plain = shown == name.replace(".", "_", 1) and len(shown) <= NAME_CHARACTERS
     return shown if is_plain else _with_checksum(shown, name)
 
 
 def portable_tool_name(name: str) -> str:
-    """A name that every provider takes for a tool. Some refuse one that starts with a digit or a dash."""
+    """Return a tool name that every provider accepts. Some refuse a name that starts with a digit or a dash."""
     if _PORTABLE_TOOL_NAME.fullmatch(name):
         return name
     return _with_checksum(f"tool_{_UNPORTABLE_CHARACTER.sub('_', name[:NAME_CHARACTERS])}", name)
 
 
 def offered_tool_name(name: str) -> str:
-    """What a model is offered for a tool's own name. A name that is on offer stays as it is."""
+    """Return the name that a model sees for the tool registered as `name`.
+
+    Converting the result again changes nothing.
+    """
     return portable_tool_name(shown_tool_name(name))
 
 
 def _with_checksum(shown: str, original: str) -> str:
-    """The checksum keeps two names apart that would otherwise be shown alike."""
+    """Append a checksum of the original name, so that two names which simplify to the same text stay different."""
     return f"{shown[:55]}_{zlib.crc32(original.encode()):08x}"
 
 
 def tool_name_for(agent_name: str) -> str:
-    """The tool that stands for a callee in tool mode. Providers accept few characters there."""
+    """Return the name of the tool through which a model calls this agent, when the caller's `call_mode` is `tool`.
+
+    Providers accept few characters in a tool's name, so all but ASCII letters and digits become underscores.
+    """
     return re.sub(r"[^A-Za-z0-9]+", "_", agent_name)

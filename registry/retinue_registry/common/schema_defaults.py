@@ -1,4 +1,4 @@
-"""The defaults that a call's arguments leave to its tool, as the tool's JSON Schema gives them."""
+"""Filling in the arguments that a tool call omits, from the defaults in the tool's JSON Schema."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 from retinue_registry.common import json_values
 from retinue_registry.common.schema_dialects import referred_to
 
-_MOST_SUBSCHEMAS = 100
+_MAX_SUBSCHEMAS = 100
 
 
 def with_defaults(schema: Mapping[str, Any], args: Any) -> Any:
-    """The arguments with each default filled in, at any depth."""
+    """Return the arguments with the schema's default added for each omitted field, at any depth."""
     return _fill(schema, [schema], args, unknown=[])
 
 
 def same_defaults(first: Mapping[str, Any], second: Mapping[str, Any], args: Any) -> bool:
-    """Whether two versions of a tool would complete these arguments alike."""
+    """Return whether two versions of a tool's schema would add the same defaults to these arguments."""
 
     def completed(schema: Mapping[str, Any]) -> list[Any]:
         unknown: list[str] = []
@@ -25,13 +25,16 @@ def same_defaults(first: Mapping[str, Any], second: Mapping[str, Any], args: Any
 
 
 def _fill(root: Mapping[str, Any], schemas: list[Any], value: Any, unknown: list[str]) -> Any:
-    """Adds to `unknown` the names that are left out, and whose default the schema does not give."""
+    """Return the value with the defaults of `schemas` filled in.
+
+    The name of each omitted field for which the schemas give no default is appended to `unknown`.
+    """
     if isinstance(value, list):
-        items = [one["items"] for one in _applicable(root, schemas, value) if "items" in one]
+        items = [one["items"] for one in _applicable_schemas(root, schemas, value) if "items" in one]
         return [_fill(root, items, item, unknown) for item in value]
     if not isinstance(value, dict):
         return value
-    applicable = list(_applicable(root, schemas, value))
+    applicable = list(_applicable_schemas(root, schemas, value))
     fields = {name: field for one in applicable for name, field in _properties(one).items()}
     others = [one.get("additionalProperties") for one in applicable]
     filled = {
@@ -45,23 +48,33 @@ def _fill(root: Mapping[str, Any], schemas: list[Any], value: Any, unknown: list
     return filled
 
 
-def _applicable(root: Mapping[str, Any], schemas: list[Any], value: Any) -> Iterator[Mapping[str, Any]]:
-    """These schemas and those that they refer to. Of a union, it is the first member that the value can be."""
+def _applicable_schemas(root: Mapping[str, Any], schemas: list[Any], value: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the schemas that apply to the value: the given ones, and those that they refer to or include.
+
+    For a union, only the first member that the value may match is yielded.
+    """
     pending = list(schemas)
-    for schema, _ in zip(pending, range(_MOST_SUBSCHEMAS), strict=False):
+    for schema, _ in zip(pending, range(_MAX_SUBSCHEMAS), strict=False):
         if isinstance(schema, Mapping):
             yield schema
-            members = [_referred(root, one) or one for one in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]]
-            pending += [_referred(root, schema), *schema.get("allOf", ())]
-            pending += [member for member in members if _can_be(member, value)][:1]
+            members = [
+                _reference_target(root, one) or one for one in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+            ]
+            pending += [_reference_target(root, schema), *schema.get("allOf", ())]
+            pending += [member for member in members if _may_match(member, value)][:1]
 
 
-def _referred(root: Mapping[str, Any], schema: Any) -> Any:
+def _reference_target(root: Mapping[str, Any], schema: Any) -> Any:
+    """Return the part of `root` that the schema's `$ref` points to, or `None`."""
     reference = schema.get("$ref") if isinstance(schema, Mapping) else None
     return referred_to(dict(root), reference) if isinstance(reference, str) else None
 
 
-def _can_be(member: Any, value: Any) -> bool:
+def _may_match(member: Any, value: Any) -> bool:
+    """Return whether a list or an object may match this member of a union.
+
+    An object must have the member's required fields, and agree with its constant fields.
+    """
     if not isinstance(member, Mapping):
         return False
     if isinstance(value, list):

@@ -1,4 +1,7 @@
-"""JSON Schemas as they are written, in any draft and with either language's patterns, put in a standard form."""
+"""Converting JSON Schemas to a form that `jsonschema_rs` accepts.
+
+People write schemas in any draft, and with patterns in either ECMAScript's or Python's syntax.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -20,19 +23,22 @@ _KEYWORDS_OF_NAMED_SCHEMAS = {
     "properties",
 }
 
-# What ECMAScript or Python allows in a pattern, and the library's engine refuses or reads otherwise.
-_RESPELT = {
+# Pattern syntax that ECMAScript or Python allows but `jsonschema_rs` refuses or misreads, and what to use in its place.
+_PATTERN_REPLACEMENTS = {
     r"\Z": "$",
     r"\<": "<",
     r"\>": ">",
     "[^]": r"[\s\S]",
     **{rf"\{kind}-": rf"\{kind}\-" for kind in "dswDSW"},
 }
-_RESPELT_OR_ESCAPED = re.compile("|".join([*map(re.escape, _RESPELT), r"\\."]))
+_REPLACEABLE_OR_ESCAPED = re.compile("|".join([*map(re.escape, _PATTERN_REPLACEMENTS), r"\\."]))
 
 
 class _PythonPattern:
-    """A keyword that stands in for a `pattern` which only Python's `re` reads, as stored definitions may have."""
+    """A custom keyword that replaces a `pattern` which only Python's `re` can read.
+
+    Stored definitions may contain such patterns.
+    """
 
     def __init__(self, parent_schema: Schema, value: str, schema_path: list[str | int]) -> None:
         self._pattern = value
@@ -43,11 +49,14 @@ class _PythonPattern:
 
 
 KEYWORDS: dict[str, Any] = {"pythonPattern": _PythonPattern}
-"""The keywords that `standardized` adds."""
+"""The custom keywords that `standardized` may add to a schema. Pass them to the validator."""
 
 
 def drafts_to_try(schema: Schema) -> "list[type[Validator]]":
-    """The draft that the schema names, and then the others from the newest, since many name none or the wrong one."""
+    """Return the validator classes to try: first for the draft that the schema names, then the rest, newest first.
+
+    Many schemas name no draft, or the wrong one.
+    """
     import jsonschema_rs
 
     drafts: dict[str | None, type[Validator]] = {
@@ -62,14 +71,14 @@ def drafts_to_try(schema: Schema) -> "list[type[Validator]]":
 
 
 def standardized(schema: Schema) -> Schema:
-    """A copy of the schema that means the same, without the spellings that the library refuses."""
+    """Return an equivalent copy of the schema, without the syntax that `jsonschema_rs` refuses."""
     if _named_draft(schema) == "3":
         schema = rewritten(schema, from_draft_3)
     return rewritten(rewritten(schema, _with_standard_uris), _with_standard_patterns)
 
 
 def rewritten(schema: Schema, rewrite: Callable[[Schema], Schema]) -> Schema:
-    """A copy in which the schema and each one within it, outermost first, has passed through `rewrite`."""
+    """Return a copy of the schema in which `rewrite` has been applied to every subschema, outermost first."""
 
     def visit(value: Any, keyword: str | None = None) -> Any:
         if keyword in _KEYWORDS_OF_DATA or not isinstance(value, list | Mapping):
@@ -84,7 +93,7 @@ def rewritten(schema: Schema, rewrite: Callable[[Schema], Schema]) -> Schema:
 
 
 def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """The schemas directly within this one, each with its keyword."""
+    """Yield each schema that is nested directly in this schema, with the keyword that holds it."""
     for keyword, value in schema.items():
         if keyword in _KEYWORDS_OF_NAMED_SCHEMAS and isinstance(value, dict):
             value = list(value.values())
@@ -94,7 +103,7 @@ def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def referred_to(root: Schema, reference: str) -> Any:
-    """The part of the schema that a `$ref` such as `#/$defs/a` points to, or `None`."""
+    """Return the part of `root` that a `$ref` such as `#/$defs/a` points to, or `None` if there is no such part."""
     start, *steps = unquote(reference).split("/")
     part: Any = root if start == "#" else None
     try:
@@ -106,7 +115,7 @@ def referred_to(root: Schema, reference: str) -> Any:
 
 
 def from_draft_3(schema: Schema) -> Schema:
-    """Rewrite draft 3's keywords, such as `required: true` on a property, which the library does not know."""
+    """Rewrite draft 3's keywords in place, such as `required: true` on a property. `jsonschema_rs` lacks draft 3."""
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     if isinstance(properties := schema.get("properties"), dict):
@@ -123,25 +132,26 @@ def from_draft_3(schema: Schema) -> Schema:
 
 
 def is_supported_pattern(pattern: str) -> bool:
-    """Whether the library's engine reads this pattern."""
+    """Return whether `jsonschema_rs` can compile this regular expression, once its syntax is translated."""
     import jsonschema_rs
 
     try:
-        jsonschema_rs.Draft202012Validator({"pattern": _respelt(pattern)})
+        jsonschema_rs.Draft202012Validator({"pattern": _translate_pattern(pattern)})
     except ValueError:
         return False
     return True
 
 
 def _named_draft(schema: Schema) -> str | None:
+    """Return the draft that the schema's `$schema` names, such as "7" or "2020", or `None`."""
     named = re.search(r"draft\W?0?(\d+)", str(schema.get("$schema")), re.IGNORECASE)
     return named[1] if named else None
 
 
 def _with_standard_uris(schema: Schema) -> Schema:
-    schema.pop(
-        "$schema", None
-    )  # The draft is chosen already, and the library would look for one that it does not know.
+    """Remove the schema's `$schema`, and percent-encode its id and its reference."""
+    # The caller has already chosen the draft, and `jsonschema_rs` would try to look up a draft that it does not know.
+    schema.pop("$schema", None)
     for keyword in ("$id", "$ref", "id"):
         if isinstance(uri := schema.get(keyword), str):
             schema[keyword] = quote(unquote(uri), safe="/#:?@!$&'()*+,;=")
@@ -149,24 +159,26 @@ def _with_standard_uris(schema: Schema) -> Schema:
 
 
 def _with_standard_patterns(schema: Schema) -> Schema:
+    """Rewrite the schema's regular expressions so that `jsonschema_rs` can read them."""
     if isinstance(pattern := schema.get("pattern"), str):
         if _is_python_only(pattern):
             schema["pythonPattern"] = schema.pop("pattern")
         else:
-            schema["pattern"] = _respelt(pattern)
+            schema["pattern"] = _translate_pattern(pattern)
     if isinstance(by_pattern := schema.get("patternProperties"), dict):
-        # No keyword can stand in for one of these patterns, so it gives way to one that allows any property.
+        # A custom keyword cannot replace a Python-only pattern here, so a pattern that allows any property does.
         schema["patternProperties"] = dict(
-            ("(?:)", {}) if _is_python_only(key) else (_respelt(key), one) for key, one in by_pattern.items()
+            ("(?:)", {}) if _is_python_only(key) else (_translate_pattern(key), one) for key, one in by_pattern.items()
         )
     return schema
 
 
-def _respelt(pattern: str) -> str:
-    return _RESPELT_OR_ESCAPED.sub(lambda found: _RESPELT.get(found[0], found[0]), pattern)
+def _translate_pattern(pattern: str) -> str:
+    return _REPLACEABLE_OR_ESCAPED.sub(lambda found: _PATTERN_REPLACEMENTS.get(found[0], found[0]), pattern)
 
 
 def _is_python_only(pattern: str) -> bool:
+    """Return whether Python's `re` can compile the pattern although `jsonschema_rs` cannot."""
     if is_supported_pattern(pattern):
         return False
     try:

@@ -1,4 +1,4 @@
-"""What the operating system says: the time, and who is logged in."""
+"""The current time and the logged-in user, as the operating system reports them."""
 
 import getpass
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ def now() -> datetime:
 
 
 def current_user() -> str:
-    """The operating system's user, who is the actor wherever the caller names nobody."""
+    """Return the operating system's user name, which is recorded as the actor when the caller names none."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

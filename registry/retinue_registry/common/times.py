@@ -1,4 +1,4 @@
-"""Moments as people write them, and the UTC periods that usage is summed over."""
+"""Parsing and formatting points in time, and the UTC hours, days and months that usage is summed over."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta
@@ -17,7 +17,10 @@ _YEARS = range(1000, 9000)
 
 
 def parse_moment(value: object) -> datetime:
-    """Read an age or a date, or raise `ValueError`. A time with no offset is in UTC."""
+    """Parse a date, a time, or an age such as `2h` (two hours ago), and return the time in UTC.
+
+    A time with no offset is taken to be in UTC. Raises `ValueError` for any other value.
+    """
     try:
         moment = _as_datetime(value.strip() if isinstance(value, str) else value)
         if moment.year in _YEARS:
@@ -34,7 +37,7 @@ def _as_datetime(value: object) -> datetime:
         return datetime.combine(value, time())
     if isinstance(value, str) and _DATE.match(value):
         return datetime.fromisoformat(value)
-    # Digits alone are more likely a year, or a date without dashes, than seconds.
+    # Text with only digits is refused: it is more likely a year or a date without dashes than an age in seconds.
     if (isinstance(value, str) and value.isdecimal()) or (age := parse_duration(value)) < timedelta():
         raise ValueError(value)
     return now() - age
@@ -44,7 +47,10 @@ Moment = Annotated[datetime, BeforeValidator(parse_moment, json_schema_input_typ
 
 
 def end_of_sleep(value: object) -> datetime:
-    """Read a time, or a duration from now, or raise `ValueError`."""
+    """Return the time at which a sleep ends, given either that time or a duration from now.
+
+    Raises `ValueError` for any other value, for a negative duration, and for a time over 10 years away.
+    """
     try:
         is_time = isinstance(value, str) and _DATE.match(value.strip())
         length = parse_moment(value) - now() if is_time else parse_duration(value)
@@ -56,21 +62,23 @@ def end_of_sleep(value: object) -> datetime:
 
 
 def spelt_out(moment: datetime) -> str:
-    """In its own time zone, such as `Sunday 28 March 2027, 03:00 CEST`."""
+    """Format a time in its own time zone, such as `Sunday 28 March 2027, 03:00 CEST`."""
     clock = f"{moment:%H:%M:%S}".removesuffix(":00")
     return f"{moment:%A} {moment.day} {moment:%B %Y}, {clock} {moment:%Z}"
 
 
 def start_of(period: Period, moment: datetime) -> datetime:
+    """Return the start of the UTC hour, day or month that contains `moment`."""
     hour = moment.astimezone(UTC).replace(minute=0, second=0, microsecond=0)
     return {"hour": hour, "day": hour.replace(hour=0), "month": hour.replace(day=1, hour=0)}[period]
 
 
 def end_of(period: Period, moment: datetime) -> datetime:
-    """The start of the next period."""
+    """Return the end of the UTC hour, day or month that contains `moment`, which is the start of the next period."""
     longest = {"hour": timedelta(hours=1), "day": timedelta(days=1), "month": timedelta(days=31)}[period]
     return start_of(period, start_of(period, moment) + longest)
 
 
 def rounded_up(period: Period, moment: datetime) -> datetime:
+    """Round `moment` up to the start of a UTC hour, day or month."""
     return moment if moment == start_of(period, moment) else end_of(period, moment)

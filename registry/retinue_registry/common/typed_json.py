@@ -1,7 +1,8 @@
-"""Reading JSON into Python types, where pydantic alone gets numbers wrong.
+"""Parsing JSON for Python types, in the cases where pydantic alone gets numbers wrong.
 
-Pydantic reads every fraction as a float, which rounds a `Decimal`, and it takes `true` for 1. Both are mended before
-it sees the JSON, by the type's JSON Schema, since that is all that a worker has of an `output_type`.
+Pydantic reads every fraction as a float, which rounds a `Decimal`, and it accepts `true` as 1. This module handles both
+cases before pydantic sees the JSON. It works from the type's JSON Schema, because a worker has only the schema of an
+`output_type`.
 """
 
 import json
@@ -23,7 +24,7 @@ _DECIMAL = "Decimal"
 
 
 class SchemaGenerator(GenerateJsonSchema):
-    """Marks where a type has a `Decimal`, and leaves out defaults that are no JSON."""
+    """A JSON Schema generator that marks `Decimal` fields, and omits defaults that have no JSON form."""
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         generated = super().decimal_schema(schema)
@@ -38,7 +39,10 @@ class SchemaGenerator(GenerateJsonSchema):
 
 
 def has_json_form(value: object) -> bool:
-    """Whether JSON can stand for the value. An iterator would be used up by it, and a secret masked."""
+    """Return whether the value can be written as JSON without loss.
+
+    An iterator cannot, because writing would consume it. A secret cannot, because it would be masked.
+    """
     if isinstance(value, Iterator | Secret | SecretStr | SecretBytes):
         return False
     try:
@@ -49,44 +53,51 @@ def has_json_form(value: object) -> bool:
 
 
 def load_exactly(text: str, schema: Schema, *, is_validated: bool = False) -> Any:
-    """Parse JSON like `json_values.loads`, but keep as text a fraction that stands where the schema has a `Decimal`.
+    """Parse JSON like `json_values.loads`, but keep a fraction as a string wherever the schema has a `Decimal`.
 
-    Raises `Mismatch` for a boolean that stands where the schema has a number, unless the JSON is known to fit it.
+    Raises `Mismatch` for a boolean where the schema expects a number. Pass `is_validated` to skip that check for JSON
+    that is already known to fit the schema.
     """
     json_values.loads(text)
-    return _Walk(schema, checks_booleans=not is_validated).convert(
+    return _NumberConverter(schema, checks_booleans=not is_validated).convert(
         json.loads(text, parse_float=_Fraction), [schema], ()
     )
 
 
 class _Fraction(str):
-    """A number that is no integer, as it was written."""
+    """The original text of a JSON number that is not an integer."""
 
 
-class _Walk:
+class _NumberConverter:
+    """Walks a parsed JSON value together with its schema, to convert fractions and to refuse booleans as numbers."""
+
     def __init__(self, root: Schema, checks_booleans: bool) -> None:
         self._root = dict(root)
         self._checks_booleans = checks_booleans
 
     def convert(self, value: Any, schemas: Iterable[object], path: tuple[int | str, ...]) -> Any:
+        """Return the value with each `_Fraction` turned into a string (for a `Decimal`) or into a float.
+
+        `schemas` are the schemas that the value may fit, and `path` locates the value in error messages.
+        """
         if not isinstance(value, dict | list | bool | _Fraction):
             return value
-        options = self._options(schemas)
+        options = self._alternatives(schemas)
         if isinstance(value, dict):
-            return {key: self.convert(item, _of_field(options, key), (*path, key)) for key, item in value.items()}
+            return {key: self.convert(item, _field_schemas(options, key), (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.convert(item, _of_item(options, at), (*path, at)) for at, item in enumerate(value)]
+            return [self.convert(item, _item_schemas(options, at), (*path, at)) for at, item in enumerate(value)]
         if isinstance(value, _Fraction):
             others = [option for option in options if option.get("title") != _DECIMAL]
-            is_decimal = len(others) < len(options) and not any(_takes(option, "string") for option in others)
+            is_decimal = len(others) < len(options) and not any(_allows_type(option, "string") for option in others)
             return str(value) if is_decimal else float(value)
         is_number = any(option.get("type") in ("number", "integer") for option in options)
-        if self._checks_booleans and is_number and not any(_takes(option, "boolean") for option in options):
+        if self._checks_booleans and is_number and not any(_allows_type(option, "boolean") for option in options):
             raise Mismatch(f"{path_of(path)}: Input should be a number, not a boolean")
         return value
 
-    def _options(self, schemas: Iterable[object]) -> list[Schema]:
-        """The schemas that a value may fit, with references followed and unions taken apart."""
+    def _alternatives(self, schemas: Iterable[object]) -> list[Schema]:
+        """Return the plain schemas that a value may fit, by following references and splitting unions."""
         pending, seen, options = list(schemas), set[int](), list[Schema]()
         for schema in pending:
             if schema is True:
@@ -101,12 +112,13 @@ class _Walk:
         return options
 
 
-def _takes(schema: Schema, kind: str) -> bool:
+def _allows_type(schema: Schema, kind: str) -> bool:
     kinds = schema.get("type", kind)
     return kind in kinds if isinstance(kinds, list) else kinds == kind
 
 
-def _of_field(options: Iterable[Schema], key: str) -> Iterable[object]:
+def _field_schemas(options: Iterable[Schema], key: str) -> Iterable[object]:
+    """Yield the schemas that these object schemas give for the property `key`."""
     for option in options:
         if key in option.get("properties", ()):
             yield option["properties"][key]
@@ -114,7 +126,8 @@ def _of_field(options: Iterable[Schema], key: str) -> Iterable[object]:
             yield from [option.get("additionalProperties"), *option.get("patternProperties", {}).values()]
 
 
-def _of_item(options: Iterable[Schema], index: int) -> Iterable[object]:
+def _item_schemas(options: Iterable[Schema], index: int) -> Iterable[object]:
+    """Yield the schemas that these array schemas give for the item at `index`."""
     for option in options:
         leading = option.get("prefixItems", ())
         yield leading[index] if index < len(leading) else option.get("items")

@@ -1,6 +1,6 @@
-"""Text as it can be stored and sent."""
+"""Making text safe to store and to send as UTF-8."""
 
 
 def well_formed(text: str) -> str:
-    """The text with any lone surrogate replaced, since those have no UTF-8 form."""
+    """Return the text with each lone surrogate replaced by `?`, because UTF-8 cannot encode a lone surrogate."""
     return text if text.isascii() else text.encode(errors="replace").decode()

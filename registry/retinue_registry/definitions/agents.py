@@ -1,4 +1,4 @@
-"""An agent's definition. These models check its shape; the `checks` folder checks its ranges and references."""
+"""An agent's definition. These models check its shape, and the `checks` package checks its ranges and references."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -18,33 +18,33 @@ from retinue_registry.definitions.references import CallableAgentReference
 
 
 class SubAgentCallMode(StrEnum):
-    """What a caller's model sees of its callees."""
+    """How an agent's model calls other agents."""
 
     TOOL = "tool"
-    """One tool for each callee, which returns its answer."""
+    """The model gets one tool for each callee, and the tool returns the callee's answer."""
     BACKGROUND = "background"
-    """Six tools that start callees as tasks, and wait for them."""
+    """The model gets six tools, with which it starts callees as background tasks and waits for them."""
 
 
 class SubAgentSettings(Frozen):
-    """How an agent calls other agents. A wait limit that is unset falls back to the installation's."""
+    """How an agent calls other agents. An unset `child_deadline` or `wait_timeout` comes from `AgentGraphOptions`."""
 
     call_mode: AnyCase[SubAgentCallMode] = SubAgentCallMode.BACKGROUND
     child_deadline: Duration | None = None
     wait_timeout: Duration | None = None
     approvals: AnyCase[Literal["refuse", "escalate"]] = "refuse"
-    """Whether a callee may ask a person for approval."""
+    """`escalate` lets a callee ask a person for approval. With `refuse`, a callee that needs approval fails."""
 
 
 class AgentGraphOptions(Budget):
-    """An installation's budget and wait limits, for definitions and runs that set none."""
+    """The app's default budget and wait limits, which apply where a definition or a run sets none."""
 
     child_deadline: Duration = timedelta(minutes=2)
     wait_timeout: Duration | None = None
-    """Defaults to `child_deadline` plus 30 seconds."""
+    """How long a caller waits for a callee. The default is `child_deadline` plus 30 seconds."""
 
     def wait_limits(self, settings: SubAgentSettings) -> tuple[timedelta, timedelta]:
-        """The `child_deadline` and `wait_timeout` of a caller with these settings."""
+        """Return the `child_deadline` and `wait_timeout` of a caller with these settings, with defaults filled in."""
         fallback = self.wait_timeout
         if fallback is None:
             fallback = self.child_deadline + timedelta(seconds=30)
@@ -55,19 +55,19 @@ class AgentGraphOptions(Budget):
 
 
 class HistoryLimit(Frozen):
-    """How much of a conversation its model is sent. A number is the short form of `messages`."""
+    """A limit on how much of a conversation is sent to the model. A plain number is short for `messages`."""
 
     messages: PositiveCount | None = None
     tokens: PositiveCount | None = None
-    """A limit on the messages' tokens, which are estimated from the length of their text."""
+    """The most tokens that the messages may have. Tokens are estimated from the length of the text."""
     overflow: AnyCase[Literal["trim", "summarize"]] = "trim"
     model: ModelBinding | None = None
-    """The one that summarizes. It defaults to the agent's."""
+    """The model that writes the summary. The default is the agent's own model."""
 
     @model_validator(mode="after")
-    def _has_what_a_summary_needs(self) -> Self:
+    def _check_summary_settings(self) -> Self:
         if self.model and self.overflow != "summarize":
-            raise ValueError("Only a summary needs a `model`. Add `overflow: summarize`.")
+            raise ValueError("`model` is used only to write summaries. Add `overflow: summarize`, or remove `model`.")
         if self.overflow == "summarize" and not (self.messages or self.tokens):
             raise ValueError("Say when to summarize: add `tokens` or `messages`.")
         return self
@@ -79,47 +79,50 @@ class HistoryLimit(Frozen):
 
 
 class AgentDefinition(JsonModel):
-    """A model, its instructions, and the tools and agents that it may call."""
+    """An agent: a model, its instructions, and the tools and other agents that it may call."""
 
     kind: AnyCase[Literal["agent"]] = "agent"
     name: Name
     description: Storable[str] = ""
-    """What a caller's model reads to decide when to call this agent."""
+    """The text that a caller's model reads to decide when to call this agent."""
     instructions: Storable[str] = ""
     model: ModelBinding
     fallback_models: tuple[ModelBinding, ...] = ()
-    """Other models, each of which is used when the one before it gives no answer."""
+    """Other models to try in order. Each is used when the model before it gives no answer."""
     tools: tuple[str, ...] = ()
     callable_agents: tuple[CallableAgentReference, ...] = ()
     sub_agents: SubAgentSettings = SubAgentSettings()
     budget: Budget = Budget()
-    """The tree's budget, when this agent is its root."""
+    """The budget for a run of this agent and all runs under it. It applies only when this agent is the root."""
     max_turns: PositiveCount = 100
     output_schema: JsonObject | None = None
     """A JSON Schema. The answer must be JSON that fits it, and the run's output is the parsed value."""
     output_mode: AnyCase[Literal["auto", "native", "prompted"]] = "auto"
-    """Whether the provider is asked to enforce the schema. `auto` does so where it can."""
+    """`native` asks the provider to enforce `output_schema`, and `prompted` only describes the schema to the model.
+
+    `auto` uses `native` where it can.
+    """
     history_limit: HistoryLimit | None = None
 
     @property
     def models(self) -> tuple[ModelBinding, ...]:
-        """The model, and then its fallbacks."""
+        """The agent's model, followed by its fallback models."""
         return (self.model, *self.fallback_models)
 
     def references(self) -> dict[str, CallableAgentReference]:
-        """The agents that this agent calls, by their path in the definition."""
+        """Return the agents that this agent calls, keyed by their paths in the definition."""
         return {f"callable_agents[{index}]": callee for index, callee in enumerate(self.callable_agents)}
 
     def tool_references(self) -> dict[str, str]:
-        """The names of its tools, by their paths in the definition."""
+        """Return the names of the agent's tools, keyed by their paths in the definition."""
         return {f"tools[{index}]": name for index, name in enumerate(self.tools)}
 
     def with_references(self, by_path: Mapping[str, CallableAgentReference]) -> Self:
-        """A copy that has these callees in place of its own."""
+        """Return a copy of the definition whose callees are replaced by the values of `by_path`."""
         return self.model_copy(update={"callable_agents": tuple(by_path.values())})
 
     def to_document(self) -> dict[str, Any]:
-        """The definition as a person would write it: short forms, and no defaults."""
+        """Return the definition as a person would write it in a file, with short forms and without defaults."""
         document = self.model_dump(mode="json", exclude_defaults=True)
         document["model"] = self.model.to_document()
         if self.fallback_models:

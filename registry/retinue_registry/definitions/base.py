@@ -22,43 +22,46 @@ def _lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _not_boolean(value: object) -> object:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"Expected a number, not {str(value).lower()}.")
     return value
 
 
-def _storable(value: T) -> T:
+def _check_storable(value: T) -> T:
     json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # A lone surrogate could not be stored or sent.
     return value
 
 
-Storable = Annotated[T, AfterValidator(_storable)]
+Storable = Annotated[T, AfterValidator(_check_storable)]
 JsonObject = Storable[dict[str, JsonValue]]
 AnyCase = Annotated[T, BeforeValidator(_lower_case)]
-Number = Annotated[T, BeforeValidator(_not_boolean)]
+Number = Annotated[T, BeforeValidator(_refuse_boolean)]
 Count = Number[Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]]
 PositiveCount = Number[Annotated[int, Field(ge=1, le=LARGEST_INTEGER)]]
 
 
 class Frozen(BaseModel):
-    """Immutable, equal and hashable by value, and strict about its fields."""
+    """A model that is immutable, is compared and hashed by value, and refuses unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Unlike pydantic's own, this validates the changes, so that no malformed copy can be saved."""
+        """Return a copy with the changes in `update`. Unlike pydantic's method, this one validates the changes."""
         return self.model_validate({**{name: getattr(self, name) for name in self.model_fields_set}, **(update or {})})
 
 
 class JsonModel(Frozen):
-    """A model with free-form JSON in it, which Python can neither hash nor compare strictly: `1 == True`."""
+    """A model that contains free-form JSON, and is compared and hashed by its JSON text.
+
+    Python cannot hash a dict, and would treat `1` and `True` as equal.
+    """
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._canonical() == other._canonical()
+        return type(other) is type(self) and self._canonical_json() == other._canonical_json()
 
     def __hash__(self) -> int:
-        return hash(self._canonical())
+        return hash(self._canonical_json())
 
-    def _canonical(self) -> str:
+    def _canonical_json(self) -> str:
         return json.dumps(self.model_dump(mode="json"), sort_keys=True)

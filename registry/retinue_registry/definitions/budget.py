@@ -13,9 +13,9 @@ from retinue_registry.definitions.base import Count, Frozen, Number
 
 
 class Budget(Frozen):
-    """Limits on a root run and everything under it.
+    """Limits on a root run and all runs under it.
 
-    A field that is left out is inherited. One that is set to `None` has no limit.
+    A field that is left out is inherited. A field that is set to `None` has no limit.
     """
 
     max_depth: Count | None = 3
@@ -25,19 +25,19 @@ class Budget(Frozen):
     max_duration: Duration | None = None
 
     def over(self, base: "Budget") -> "Budget":
-        """A full budget: this one's fields where they are set, and the base's elsewhere."""
+        """Return a complete budget that has this budget's fields where they are set, and `base`'s fields elsewhere."""
         return Budget(
             **{name: getattr(self if name in self.model_fields_set else base, name) for name in Budget.model_fields}
         )
 
     def limits_above(self, ceiling: "Budget") -> list[str]:
-        """The names of the limits that allow more than the ceiling's do."""
+        """Return the names of the limits for which this budget allows more than `ceiling` does."""
         limits = [(name, getattr(self, name), getattr(ceiling, name)) for name in Budget.model_fields]
         return [name for name, own, most in limits if most is not None and (own is None or own > most)]
 
-    # Whether a field is set is part of the value, so it has to survive storing and comparing.
+    # An unset field is inherited and a set field is not, so storing and comparing must preserve which fields are set.
     @model_serializer(mode="wrap")
-    def _only_what_is_set(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _serialize_set_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         written = serialize(self)
         names = [name for name in type(self).model_fields if name in self.model_fields_set]
         return {name: written.get(name, getattr(self, name)) for name in names}
@@ -50,7 +50,7 @@ class Budget(Frozen):
 
 
 def typed_limits(**given: str | None) -> dict[str, str | None]:
-    """A budget's fields from what a person typed, where `none` lifts a limit."""
+    """Convert limits that a person typed to a budget's fields. `none` removes a limit, and `None` omits the field."""
     return {
         name: None if text.lower() in ("none", "null") else text for name, text in given.items() if text is not None
     }

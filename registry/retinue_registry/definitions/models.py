@@ -1,4 +1,4 @@
-"""Which model an agent runs on, and with what settings."""
+"""The model that an agent runs on, and the model's settings."""
 
 from typing import Any, Literal
 
@@ -14,7 +14,10 @@ from retinue_registry.definitions.base import AnyCase, Count, Frozen, Number, Po
 
 
 class ModelSettings(Frozen):
-    """How a model samples. The list is closed, so that no setting can carry a header, a URL or a key."""
+    """Settings for the requests to a model.
+
+    Unknown settings are refused, so none can carry a header, a URL or a key.
+    """
 
     max_tokens: PositiveCount | None = None
     temperature: Number[float] | None = None
@@ -30,7 +33,10 @@ class ModelSettings(Frozen):
     service_tier: AnyCase[Literal["auto", "default", "flex", "priority"]] | None = None
     timeout: Duration | None = None
     stream: bool | None = None
-    """`False` for an endpoint that cannot stream. Watchers then get each response whole."""
+    """Set this to `False` for an endpoint that cannot stream.
+
+    Clients that watch the run then get each response whole.
+    """
 
 
 class ModelBinding(Frozen):
@@ -52,8 +58,8 @@ class ModelBinding(Frozen):
 
     @field_validator("provider", "model")
     @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        # Some providers take a URL in place of a model's name, and would send their key to it.
+    def _check_name(cls, name: str) -> str:
+        # Some providers accept a URL in place of a model's name, and would send the API key to that URL.
         if "://" in name or name.strip().startswith("//"):
             raise ValueError(
                 "A definition cannot hold a URL. Set the provider's variable, such as OPENAI_BASE_URL, on the worker."
@@ -63,7 +69,7 @@ class ModelBinding(Frozen):
         return name.strip()
 
     def to_document(self) -> str | dict[str, Any]:
-        """The model as a file would hold it."""
+        """Return the model as it is written in a file: `provider:model`, or an object if the model has settings."""
         document = self.model_dump(mode="json", exclude_defaults=True)
         return document if "settings" in document else str(self)
 

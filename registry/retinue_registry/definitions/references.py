@@ -14,14 +14,14 @@ from retinue_registry.definitions.base import Frozen, Number
 
 
 class CallableAgentReference(Frozen):
-    """An agent, at a pinned version or else at its current one. `"name@3"` is the short form."""
+    """A reference to an agent, at a pinned version or else at its current version. `"name@3"` is the short form."""
 
     name: Name
     version: Number[int] | None = None
 
     @classmethod
     def from_name(cls, name: str) -> Self:
-        """A reference to whichever version is current."""
+        """Return a reference to whichever version of the agent is current."""
         return cls(name=name)
 
     @model_validator(mode="before")
@@ -39,7 +39,7 @@ class CallableAgentReference(Frozen):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether it names a version."""
+        """True if the reference names a specific version."""
         return self.version is not None
 
     def __str__(self) -> str:
@@ -51,13 +51,16 @@ Reference = Annotated[CallableAgentReference, PlainSerializer(str, when_used="js
 
 
 def split_reference(text: str) -> tuple[str, str | None]:
-    """The name in `name@version`, and the text of the version if it has one. Neither is validated."""
+    """Split `name@version` into the name and the version's text, which is `None` without an `@`.
+
+    Nothing is validated.
+    """
     name, at, version = text.partition("@")
     return name, version if at else None
 
 
 def split_label(text: str) -> tuple[str, str | None]:
-    """The name in `name@label`, and the label. Any other text is returned whole, with `None`."""
+    """Split `name@label` into the name and the label. Return any other text whole, with `None` as the label."""
     name, after = split_reference(text)
     try:
         return name, check_label(after or "")
@@ -66,12 +69,12 @@ def split_label(text: str) -> tuple[str, str | None]:
 
 
 def versioned_name(name: str, version: int | None) -> str:
-    """`name@version`, or the name alone for a definition that has no version."""
+    """Return `name@version`, or only the name if the version is `None`."""
     return name if version is None else f"{name}@{version}"
 
 
 def parse_version(text: str | None) -> int | Literal["latest"] | None:
-    """The version that a person typed, for a flow to move to."""
+    """Parse a version that a person typed, which is a number or `latest`. `None` stays `None`."""
     if text is None or (text.isdecimal() and len(text) < 20):
         return None if text is None else int(text)
     if text.lower() != "latest":

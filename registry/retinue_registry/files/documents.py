@@ -1,7 +1,7 @@
-"""YAML and JSON, read into plain values that remember where each field stood.
+"""Reading YAML and JSON files into plain values, together with the line and column of each field.
 
-Values are built from the parser's events rather than by `yaml.safe_load`, which keeps no positions, lets
-a duplicate key win in silence, expands aliases without bound, and reads `no` as false and `1:30` as 90.
+Values are built from the parser's events and not by `yaml.safe_load`. That function keeps no positions, silently
+accepts duplicate keys, expands aliases without limit, and reads `no` as false and `1:30` as 90.
 """
 
 import json
@@ -28,19 +28,19 @@ _SYNTAX_HINT = (
 
 @dataclass
 class Node:
-    """A value and its position, with those of its fields or items."""
+    """A value and its position in the file. `children` has the nodes of its fields or items."""
 
     value: Any
     line: int
     column: int
     size: int = 1
-    """Characters and nodes in the value, with aliases expanded."""
+    """The number of characters and nodes in the value, with aliases expanded."""
     children: dict[str | int, "Node"] = field(default_factory=dict)
     text: str = ""
-    """A scalar as it was written, which is what a key means: `true` and `1.10` stay so."""
+    """A scalar's original text. Keys use this text, so that the keys `true` and `1.10` stay strings."""
 
     def find(self, path: str) -> "Node":
-        """The node at a path such as `callable_agents[1].version`, or the nearest one above it."""
+        """Return the node at a path such as `callable_agents[1].version`, or else its nearest existing ancestor."""
         node = self
         for index, name in re.findall(r"\[(\d+)\]|([^.\[]+)", path):
             if (child := node.children.get(name or int(index))) is None:
@@ -50,17 +50,17 @@ class Node:
 
 
 def read_documents(path: Path, most_bytes: int = limits.DOCUMENT_BYTES) -> list[Node]:
-    """The documents in a file, without empty ones. Raises `CompilationError` for a file that is broken."""
+    """Return the non-empty documents in a YAML or JSON file. Raises `CompilationError` if the file is invalid."""
     try:
         text = _read_text(path, most_bytes)
-        nodes = [_read_json(text)] if path.suffix.lower() == ".json" else list(_Builder(text).documents())
-    except _Broken as broken:
-        location = ":".join(map(str, [path, *broken.position]))
-        raise CompilationError([Finding(broken.code, broken.message, location=location)]) from None
+        nodes = [_read_json(text)] if path.suffix.lower() == ".json" else list(_NodeBuilder(text).documents())
+    except _InvalidFile as invalid:
+        location = ":".join(map(str, [path, *invalid.position]))
+        raise CompilationError([Finding(invalid.code, invalid.message, location=location)]) from None
     return [node for node in nodes if node.value is not None]
 
 
-class _Broken(Exception):
+class _InvalidFile(Exception):
     def __init__(self, message: str, *position: int, code: str = "invalid_file") -> None:
         self.message, self.position, self.code = message, position, code
 
@@ -70,15 +70,15 @@ def _read_text(path: Path, most_bytes: int) -> str:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
-        raise _Broken(f"Cannot read it: {error.strerror}. Check the path.") from None
+        raise _InvalidFile(f"Cannot read the file: {error.strerror}. Check the path.") from None
     if len(data) > most_bytes:
         limit = limits.format_size(most_bytes)
-        raise _Broken(f"The file is larger than {limit}. Split it.", code="limit_exceeded")
+        raise _InvalidFile(f"The file is larger than {limit}. Split it.", code="limit_exceeded")
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise _Broken("The text is neither UTF-8 nor UTF-16. Save the file as UTF-8.", line) from None
+        raise _InvalidFile("The text is neither UTF-8 nor UTF-16. Save the file as UTF-8.", line) from None
 
 
 def _read_json(text: str) -> Node:
@@ -86,18 +86,20 @@ def _read_json(text: str) -> Node:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         message = f"Not valid JSON: {error.msg}. Check the commas, quotes and brackets there."
-        raise _Broken(message, error.lineno, error.colno) from None
+        raise _InvalidFile(message, error.lineno, error.colno) from None
     except RecursionError:
-        raise _Broken(_TOO_DEEP, code="limit_exceeded") from None
+        raise _InvalidFile(_TOO_DEEP, code="limit_exceeded") from None
     except ValueError:
-        raise _Broken("The JSON holds a number with thousands of digits. Shorten it.") from None
-    # The YAML parser gives positions and finds duplicate keys, once what only JSON allows is masked.
-    [root] = _Builder(_JSON_ONLY.sub(lambda found: "?" * len(found[0]), text)).documents()
+        raise _InvalidFile("The JSON holds a number with thousands of digits. Shorten it.") from None
+    # The YAML parser supplies positions and finds duplicate keys. Characters that only JSON allows are masked for it.
+    [root] = _NodeBuilder(_JSON_ONLY.sub(lambda found: "?" * len(found[0]), text)).documents()
     root.value = value
     return root
 
 
-class _Builder:
+class _NodeBuilder:
+    """Builds a tree of `Node`s from the events of the YAML parser."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._events = yaml.parse(text, Loader=yaml.CSafeLoader)
@@ -108,79 +110,86 @@ class _Builder:
         try:
             for event in self._events:
                 if isinstance(event, yaml.NodeEvent):
-                    yield self._node(event, depth=0)
+                    yield self._read_node(event, depth=0)
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, [error.problem, error.context]))
-            raise _Broken(f"Not valid YAML: {problem}. {_SYNTAX_HINT}", *_position(error.problem_mark)) from None
+            raise _InvalidFile(f"Not valid YAML: {problem}. {_SYNTAX_HINT}", *_position(error.problem_mark)) from None
         except yaml.reader.ReaderError as error:
             line = self._text.encode()[: error.position].count(b"\n") + 1
-            raise _Broken("There is a control character in the text. Remove it.", line) from None
+            raise _InvalidFile("There is a control character in the text. Remove it.", line) from None
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _read_node(self, event: Any, depth: int) -> Node:
+        """Build the node that starts with this event, and consume the events of everything inside the node."""
         node = Node(None, *_position(event.start_mark))
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), node)
+            return self._resolve_alias(str(event.anchor), node)
         if depth > limits.DOCUMENT_NESTING:
-            raise _Broken(_TOO_DEEP, node.line, node.column, code="limit_exceeded")
+            raise _InvalidFile(_TOO_DEEP, node.line, node.column, code="limit_exceeded")
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             message = f"YAML tags such as {event.tag!r} are not supported. Quote text that starts with '!'."
-            raise _Broken(message, node.line, node.column)
+            raise _InvalidFile(message, node.line, node.column)
         if isinstance(event, yaml.ScalarEvent):
             node.value = event.value if event.style or event.tag else plain_scalar(event.value)
             node.size, node.text = len(event.value), event.value
         else:
             if isinstance(event, yaml.SequenceStartEvent):
-                node.children = dict(enumerate(self._members(depth)))
+                node.children = dict(enumerate(self._read_members(depth)))
                 node.value = [item.value for item in node.children.values()]
             else:
-                node.children = self._fields(depth)
+                node.children = self._read_fields(depth)
                 node.value = {name: child.value for name, child in node.children.items()}
             node.size += sum(1 + child.size for child in node.children.values())
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _members(self, depth: int) -> Iterator[Node]:
+    def _read_members(self, depth: int) -> Iterator[Node]:
+        """Yield the nodes in the current list or mapping. A mapping yields its keys and values alternately."""
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
+            yield self._read_node(event, depth + 1)
 
-    def _fields(self, depth: int) -> dict[str | int, Node]:
+    def _read_fields(self, depth: int) -> dict[str | int, Node]:
+        """Return the fields of the current mapping, with `<<` merges applied. Each node has its key's position."""
         merged: dict[str | int, Node] = {}
         own: dict[str | int, Node] = {}
-        members = self._members(depth)
+        members = self._read_members(depth)
         for key, value in zip(members, members, strict=True):
             if isinstance(key.value, dict | list):
-                raise _Broken("Text that starts with '{', such as an expression, needs quotes.", key.line, key.column)
+                raise _InvalidFile(
+                    "Text that starts with '{', such as an expression, needs quotes.", key.line, key.column
+                )
             name = key.text
             if name in own:
                 message = f"The key {name!r} is already set on line {own[name].line}. Remove one of the two."
-                raise _Broken(message, key.line, key.column)
+                raise _InvalidFile(message, key.line, key.column)
             if name == "<<" and value.children:
                 for base in value.children.values() if isinstance(value.value, list) else [value]:
                     merged = base.children | merged
             else:
                 own[name] = Node(value.value, key.line, key.column, value.size, value.children, value.text)
-        # A blank value is one that was left out. Only a written `null` lifts a limit.
+        # A field with a blank value counts as omitted, so that only an explicit `null` removes a limit.
         return {name: node for name, node in (merged | own).items() if node.size or node.value is not None}
 
-    def _alias(self, anchor: str, at: Node) -> Node:
+    def _resolve_alias(self, anchor: str, at: Node) -> Node:
+        """Return the node that has this anchor. Errors are reported at the position of `at`, the alias."""
         if anchor not in self._anchors:
             message = f"No complete anchor &{anchor} comes before this alias. Quote text that starts with '*'."
-            raise _Broken(message, at.line, at.column)
+            raise _InvalidFile(message, at.line, at.column)
         self._aliased_size += self._anchors[anchor].size
         if self._aliased_size > limits.EXPANDED_DOCUMENT_CHARACTERS:
             limit = limits.format_size(limits.EXPANDED_DOCUMENT_CHARACTERS)
             message = f"The file's aliases expand to more than {limit}. Use fewer, or split the file."
-            raise _Broken(message, at.line, at.column, code="limit_exceeded")
+            raise _InvalidFile(message, at.line, at.column, code="limit_exceeded")
         return self._anchors[anchor]
 
 
 def plain_scalar(text: str) -> object:
-    """What text without quotes means: a number, true, false or null as in JSON, or else itself."""
+    """Return the value of unquoted YAML text: a number, a boolean or null as in JSON, or else the text itself."""
     if _JSON_NUMBER.fullmatch(text):
         return json.loads(text)
     return _WORDS.get(text.lower(), text)
 
 
 def _position(mark: Any) -> tuple[int, int]:
+    """Return the line and the column of a parser's mark, counted from 1."""
     return mark.line + 1, mark.column + 1

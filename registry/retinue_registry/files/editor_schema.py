@@ -1,4 +1,4 @@
-"""The JSON Schema of definition files, for editors."""
+"""The JSON Schema of definition files, which editors use for completion and validation."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _SHORT_FORMS = {
 
 
 def file_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a file that holds one definition or a list of them, including the short forms."""
     schema = TypeAdapter[Any](Definition | ScheduleDefinition).json_schema()
     models = schema.pop("$defs")
     for name in ("FlowDefinition", "ScheduleDefinition"):

@@ -1,4 +1,4 @@
-"""Definitions from files and folders, each able to point a finding at its line."""
+"""Loading definitions from files and folders. Each definition keeps its position, so that errors can name a line."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,22 +19,26 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where in a file a definition was written."""
+    """The file and the position in it where a definition was written."""
 
     file: Path
     node: Node
 
     def locate(self, finding: Finding) -> Finding:
+        """Return the finding with its `location` set to the file, line and column of the field at its path."""
         node = self.node.find(finding.path)
         return replace(finding, location=f"{self.file}:{node.line}:{node.column}")
 
 
 @dataclass(frozen=True)
 class Loaded(Generic[D]):
+    """A definition and, if it came from a file, its position in that file."""
+
     definition: D
     origin: Origin | None = None
 
     def locate(self, finding: Finding) -> Finding:
+        """Return the finding with its position in the file, or unchanged if the definition came from no file."""
         return self.origin.locate(finding) if self.origin else finding
 
 
@@ -42,7 +46,7 @@ LoadedDefinition = Loaded[Definition]
 
 
 def load_definitions(*paths: str | os.PathLike[str]) -> list[Any]:
-    """Read the agents, flows and schedules in YAML and JSON files, and in folders of them."""
+    """Read the agents, flows and schedules from YAML and JSON files, and from folders of such files."""
     loaded, findings = load(paths)
     if findings:
         raise CompilationError(findings)
@@ -50,14 +54,14 @@ def load_definitions(*paths: str | os.PathLike[str]) -> list[Any]:
 
 
 def load(items: Iterable[DefinitionOrPath]) -> tuple[list[Loaded[Any]], list[Finding]]:
-    """The definitions that could be read, and what is wrong with the rest."""
+    """Load definitions from objects, files and folders. Return the valid definitions, and findings for the rest."""
     loaded: list[Loaded[Any]] = []
     findings: list[Finding] = []
-    files: dict[Path, Path] = {}  # A file that is named twice, or with its folder, is read once.
+    files: dict[Path, Path] = {}  # Keyed by real path, so that a file which is reached twice is read once.
     for item in items:
         if isinstance(item, Definition | ScheduleDefinition):
             loaded.append(Loaded(item))
-        elif found := _files_at(Path(item)):
+        elif found := _definition_files(Path(item)):
             files |= {file.resolve(): file for file in found}
         else:
             message = "The folder has no .yaml, .yml or .json file. Check the path."
@@ -71,7 +75,8 @@ def load(items: Iterable[DefinitionOrPath]) -> tuple[list[Loaded[Any]], list[Fin
     return loaded, findings
 
 
-def _files_at(path: Path) -> list[Path]:
+def _definition_files(path: Path) -> list[Path]:
+    """Return the YAML and JSON files under a folder, except hidden ones. Return any other path as the only file."""
     if not os.path.isdir(path):  # noqa: PTH112 - `Path.is_dir` raises for a name that is too long
         return [path]
     return sorted(
@@ -84,6 +89,7 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _load_file(file: Path) -> Iterator[Loaded[Any] | Finding]:
+    """Yield each valid definition in the file, and a finding for each problem."""
     try:
         documents = read_documents(file)
     except CompilationError as error:
@@ -91,7 +97,7 @@ def _load_file(file: Path) -> Iterator[Loaded[Any] | Finding]:
         return
     entries = [entry for document in documents for entry in _entries(document)]
     if not entries:
-        message = "The file holds no definition. One needs at least a `name` and a `model`."
+        message = "The file holds no definition. An agent needs at least a `name` and a `model`."
         yield Finding("invalid_file", message, location=str(file))
     for value, node in entries:
         origin = Origin(file, node)
@@ -102,6 +108,7 @@ def _load_file(file: Path) -> Iterator[Loaded[Any] | Finding]:
 
 
 def _entries(document: Node) -> list[tuple[object, Node]]:
+    """Return the value and the node of each definition in a document, which holds one definition or a list."""
     if isinstance(document.value, list):
         return list(zip(document.value, document.children.values(), strict=True))
     return [(document.value, document)]

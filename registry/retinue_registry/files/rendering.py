@@ -1,4 +1,4 @@
-"""Definitions as YAML that `apply` reads back, and the difference between two of them."""
+"""Writing definitions as YAML that `apply` reads back, and showing the difference between two definitions."""
 
 import difflib
 import re
@@ -11,22 +11,23 @@ from retinue_registry.files.documents import plain_scalar
 from retinue_registry.sources import AgentVersion
 
 _BLANKS = str.maketrans(" \t", "__")
-_NEEDS_ESCAPES = re.compile("^\n*\t|[\x85\u2028\u2029]")  # A parser takes these for indentation and for line breaks.
+# Unless they are escaped, a YAML parser reads a leading tab as indentation, and the other characters as line breaks.
+_NEEDS_ESCAPES = re.compile("^\n*\t|[\x85\u2028\u2029]")
 
 
 class _Dumper(yaml.SafeDumper):
-    """Gives each line of any text one line of the file, so that a diff shows only those that changed."""
+    """A YAML dumper that writes each line of a string on its own line, so that a diff shows only the changed lines."""
 
     def analyze_scalar(self, scalar: str) -> yaml.emitter.ScalarAnalysis:
         analysis = super().analyze_scalar(scalar)
-        # A block keeps tabs and trailing spaces, though PyYAML avoids it for them.
+        # PyYAML avoids block style for text with tabs or trailing spaces, although block style preserves both.
         analysis.allow_block = super().analyze_scalar(scalar.translate(_BLANKS)).allow_block
         return analysis
 
     def write_double_quoted(self, text: str, split: bool = True) -> None:
         for at, line in enumerate(re.findall(".*\n|.+", text) if split and "\n" in text else [text]):
             quoted = yaml.safe_dump(line, default_style='"', allow_unicode=True, width=sys.maxsize).rstrip()[1:-1]
-            if at:  # A backslash hides the line break, and another keeps a leading space.
+            if at:  # One backslash escapes the file's line break, and a second one preserves a leading space.
                 self.write_indicator("\\", False)
                 self.write_indent()
             self.write_indicator(('"' if not at else "\\" if line[0] == " " else "") + quoted, not at)
@@ -55,10 +56,12 @@ def document_as_yaml(document: object) -> str:
 
 
 def unified_diff(before: AgentVersion | None, after: AgentVersion | None) -> str:
+    """Return a unified diff of two definitions as YAML. `None` stands for a definition that does not exist."""
     old, new = (one.definition.to_document() if one else None for one in (before, after))
     return diff_of_documents(old, new, str(before), str(after))
 
 
 def diff_of_documents(before: object, after: object, old_title: str, new_title: str) -> str:
+    """Return a unified diff of two plain values as YAML. An empty value is shown as "(none)"."""
     old, new = (document_as_yaml(one).splitlines(keepends=True) if one else [] for one in (before, after))
     return "".join(difflib.unified_diff(old, new, old_title if old else "(none)", new_title if new else "(none)"))

@@ -1,4 +1,4 @@
-"""Evals and their cases. Each change holds the eval's lock, and can be repeated."""
+"""Storing evals and their cases. Each change holds the lock on the eval's row, and is safe to repeat."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,6 +23,7 @@ _ORDER = (col(EvalRow.created_at), col(EvalRow.id))
 
 
 def create(session: Session, fields: Mapping[str, Any], cases: Iterable[Mapping[str, Any]]) -> None:
+    """Insert an eval with its cases, which are numbered from 1, and write an audit entry."""
     session.add(row := EvalRow(**fields))
     shared = {"eval_id": row.id, "tenant": row.tenant}
     for batch in batches({**shared, "number": number, **case} for number, case in enumerate(cases, 1)):
@@ -31,6 +32,7 @@ def create(session: Session, fields: Mapping[str, Any], cases: Iterable[Mapping[
 
 
 def require(session: Session, eval_id: str, *, lock: bool = False) -> EvalRow:
+    """Return the eval's row, freshly read and optionally locked. Raises `unknown_eval` if there is no such eval."""
     if (row := session.get(EvalRow, eval_id, with_for_update=lock or None, populate_existing=True)) is None:
         raise RetinueError(
             "unknown_eval", f"There is no eval with the id '{eval_id}'. Check the id.", Remedy.LIST_EVALS
@@ -40,37 +42,45 @@ def require(session: Session, eval_id: str, *, lock: bool = False) -> EvalRow:
 
 def get(session: Session, eval_id: str, with_cases: bool) -> Eval:
     row = require(session, eval_id)
-    query = _cases_of(eval_id).options(defer(class_mapper(CaseRow).attrs["content"].class_attribute))
-    return _view(row, map(_case_view, session.exec(query)) if with_cases else ())
+    query = _select_cases(eval_id).options(defer(class_mapper(CaseRow).attrs["content"].class_attribute))
+    return _eval_view(row, map(_case_view, session.exec(query)) if with_cases else ())
 
 
 def page(session: Session, label: str | None, after: str | None, limit: int) -> list[Eval]:
+    """Return a page of evals, newest first. `after` is the id of the last eval on the previous page."""
     query = select(EvalRow).order_by(*(key.desc() for key in _ORDER)).limit(limit)
     if after is not None:
         query = query.where(tuple_(*_ORDER) < ((last := require(session, after)).created_at, last.id))
-    return [_view(row) for row in session.exec(query if label is None else query.where(EvalRow.label == label))]
+    return [_eval_view(row) for row in session.exec(query if label is None else query.where(EvalRow.label == label))]
 
 
 def cases(session: Session, eval_id: str, after: int, limit: int, only_notable: bool = False) -> list[ComparedCase]:
-    """`only_notable` leaves out those that passed with the same answer."""
-    query = _cases_of(eval_id).where(CaseRow.number > after).limit(limit)
+    """Return the eval's cases after the case number `after`, each with its recorded answer and its new answer.
+
+    `only_notable` leaves out the cases that passed with an unchanged answer.
+    """
+    query = _select_cases(eval_id).where(CaseRow.number > after).limit(limit)
     is_notable = (col(CaseRow.outcome) != "passed") | col(CaseRow.changed).is_(True)
-    return [_compared(session, row) for row in session.exec(query.where(is_notable) if only_notable else query).all()]
+    return [
+        _compared_case(session, row) for row in session.exec(query.where(is_notable) if only_notable else query).all()
+    ]
 
 
 def unfinished(session: Session, eval_id: str) -> list[tuple[int, str | None]]:
-    """The number of each case that has not ended, and its trial's id if it has one."""
+    """Return the number of each case that has no outcome yet, with the id of its trial run if that has been created."""
     query = select(CaseRow.number, CaseRow.trial_id).where(CaseRow.eval_id == eval_id, col(CaseRow.outcome).is_(None))
     return list(session.exec(query.order_by(col(CaseRow.number))))
 
 
 def open_trials(session: Session, eval_id: str) -> list[str]:
+    """Return the root ids of the unfinished cases' trials and judge runs in which some run has not ended."""
     started = [trial_id for _, trial_id in unfinished(session, eval_id) if trial_id]
     is_open = col(RunRow.root_id).in_([*started, *map(judge_id, started)]) & col(RunRow.ended_at).is_(None)
     return list(session.exec(select(RunRow.root_id).where(is_open).distinct()))
 
 
-def _compared(session: Session, row: CaseRow) -> ComparedCase:
+def _compared_case(session: Session, row: CaseRow) -> ComparedCase:
+    """Return the case with its input, its recorded answer, and the answer and duration of its trial."""
     trial = session.get(RunRow, row.trial_id) if row.trial_id else None
     outcome, content = trial and trial.outcome, row.content or Case()
     return ComparedCase(
@@ -84,29 +94,37 @@ def _compared(session: Session, row: CaseRow) -> ComparedCase:
 
 
 def open_ids(session: Session, task_queue: str) -> list[str]:
+    """Return the ids of the evals on this task queue that have not ended."""
     return list(
         session.exec(select(EvalRow.id).where(EvalRow.task_queue == task_queue, col(EvalRow.ended_at).is_(None)))
     )
 
 
 def judge_id(trial_id: str) -> str:
+    """Return the id of the run in which the eval's judge grades this trial's answer."""
     return f"{trial_id}-judge"
 
 
 def charge(session: Session, eval_id: str, cost: float) -> None:
+    """Add `cost` to the eval's total cost."""
     session.connection().execute(update(EvalRow).where(col(EvalRow.id) == eval_id).values(cost=EvalRow.cost + cost))
 
 
 def why_no_new_work(row: EvalRow | None) -> Outcome | None:
+    """Return the failure to report if the eval is cancelled or has reached its `max_cost`, or else `None`."""
     if row and row.status == "cancelled":
         return Outcome.failed("eval_cancelled", "The eval was cancelled.")
     if row and row.max_cost is not None and rounded(row.cost) >= row.max_cost:
-        message = f"The eval has used ${row.cost:g}, and its max_cost is ${row.max_cost:g}. Run it with a higher one."
+        message = f"The eval has used ${row.cost:g}, and its max_cost is ${row.max_cost:g}. Raise max_cost."
         return Outcome.failed("run_budget_exceeded", message)
     return None
 
 
 def end_case(session: Session, eval_id: str, number: int, outcome: CaseOutcome, /, **fields: Any) -> None:
+    """Store a case's outcome and add it to the eval's totals, unless the case already has an outcome.
+
+    A case that never got a trial loses its content, because pruning finds cases only through their trials.
+    """
     row, case = require(session, eval_id, lock=True), session.get(CaseRow, (eval_id, number))
     if case and case.outcome is None:
         case.sqlmodel_update({"outcome": outcome, **fields, **({} if case.trial_id else {"content": None})})
@@ -114,18 +132,20 @@ def end_case(session: Session, eval_id: str, number: int, outcome: CaseOutcome, 
 
 
 def end(session: Session, eval_id: str) -> None:
+    """Mark the eval as ended. A running eval becomes `completed`, and a cancelled eval stays `cancelled`."""
     if (row := require(session, eval_id, lock=True)).ended_at is None:
         row.status, row.ended_at = "completed" if row.status == "running" else row.status, now()
 
 
 def cancel(session: Session, eval_id: str, actor: str) -> None:
+    """Mark a running eval as cancelled, so that its trials start no new work, and write an audit entry."""
     if (row := require(session, eval_id, lock=True)).status == "running":
         row.status = "cancelled"
         audit.add(session, "eval.cancelled", actor, row.tenant, eval_id=row.id)
 
 
 def forget_trial(session: Session, eval_id: str, trial_id: str) -> None:
-    """Remove a pruned trial's case; and its eval, if that has ended and has no other trial."""
+    """Delete the case of a trial that is being pruned. Also delete the eval if it has ended and has no other trial."""
     row = session.get(EvalRow, eval_id, with_for_update=True)
     session.exec(delete(CaseRow).where(col(CaseRow.trial_id) == trial_id))
     others = select(CaseRow.number).where(CaseRow.eval_id == eval_id, col(CaseRow.trial_id).is_not(None))
@@ -139,10 +159,10 @@ def _case_view(row: CaseRow) -> EvalCase:
     return EvalCase(**fields, run_id=row.trial_id)
 
 
-def _cases_of(eval_id: str) -> SelectOfScalar[CaseRow]:
+def _select_cases(eval_id: str) -> SelectOfScalar[CaseRow]:
     return select(CaseRow).where(CaseRow.eval_id == eval_id).order_by(col(CaseRow.number))
 
 
-def _view(row: EvalRow, cases: Iterable[EvalCase] = ()) -> Eval:
+def _eval_view(row: EvalRow, cases: Iterable[EvalCase] = ()) -> Eval:
     costs = {"cost": rounded(row.cost), "baseline_cost": rounded(row.baseline_cost)}
     return Eval.model_validate(dict(row, **costs, cases=tuple(cases)))

@@ -1,7 +1,8 @@
-"""The test that stops a rollout. It is an e-value, so it stays valid however often it is looked at.
+"""The statistical test that stops a rollout. It uses an e-value, so it stays valid however often it is checked.
 
-If both sides fail alike, a bad unit is the label's with probability w, the label's share of the units. Each bad unit
-settles a fair bet that the label fails k times as often, for three values of k. The evidence is the bets' mean wealth.
+A rollout counts units: conversations, users or single root runs. If the label and the current versions fail equally
+often, a bad unit belongs to the label with probability w, the label's share of the units. Each bad unit decides a fair
+bet that the label fails k times as often, for three values of k. The evidence is the mean wealth of the three bets.
 """
 
 import math
@@ -10,24 +11,30 @@ from statistics import fmean
 
 from retinue_registry.records.releases import STOPPING_EVIDENCE
 
-_TIMES_AS_OFTEN = (1.5, 2.5, 5)
+_FAILURE_RATIOS = (1.5, 2.5, 5)
 _PRIOR_UNITS = 1
 _LARGEST_LOGARITHM = 100
 
 
 @dataclass
 class Tally:
-    """Each list has the current side's figure, and then the label's."""
+    """A rollout's running totals. Each pair has the figure for the current versions first, and then the label's."""
 
     units: list[int] = field(default_factory=lambda: [0, 0])
     bad: list[int] = field(default_factory=lambda: [0, 0])
     cost: list[float] = field(default_factory=lambda: [0.0, 0.0])
     weighted_units: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """Each unit weighs the other side's share. The two grow alike, at any share, if both sides are reached alike."""
-    log_wealth: list[float] = field(default_factory=lambda: [0.0] * len(_TIMES_AS_OFTEN))
+    """The number of units on each side, where each unit is weighted by the other side's share of the traffic.
+
+    If trees on both sides are equally likely to run one of the label's agents, the two figures grow equally at any
+    share.
+    """
+    log_wealth: list[float] = field(default_factory=lambda: [0.0] * len(_FAILURE_RATIOS))
+    """The logarithm of each bet's wealth, in the order of `_FAILURE_RATIOS`."""
 
     @property
     def evidence(self) -> float:
+        """The e-value for the claim that the label fails more often than the current versions. It starts at 1."""
         return fmean(math.exp(min(one, _LARGEST_LOGARITHM)) for one in self.log_wealth)
 
     @property
@@ -35,22 +42,33 @@ class Tally:
         return self.evidence >= STOPPING_EVIDENCE
 
     def add_unit(self, on_label: bool, share: float) -> None:
+        """Count a new unit on one side. `share` is the label's share of the traffic, from 0 to 1, when the unit ran."""
         self.units[on_label] += 1
         self.weighted_units[on_label] += 1 - share if on_label else share
 
     def add_moved_unit(self) -> None:
-        """A unit that was counted on the current side, and that a ramp has moved. No chance decided that."""
+        """Count a unit on the label's side that was counted on the current side before the label's share was raised.
+
+        The unit adds no weight, because its new side was not chosen at random.
+        """
         self.units[True] += 1
 
     def add_bad(self, on_label: bool, share: float) -> None:
-        """For a unit that is bad at once, call this before `add_unit`."""
+        """Count a unit that went wrong, and update the evidence against the label.
+
+        If the unit is also new, call this method before `add_unit`.
+        """
         self.bad[on_label] += 1
         w = self._share_of_units(share)
-        for at, k in enumerate(_TIMES_AS_OFTEN):
+        for at, k in enumerate(_FAILURE_RATIOS):
             self.log_wealth[at] += math.log((k if on_label else 1) / (k * w + 1 - w))
 
     def _share_of_units(self, share: float) -> float:
-        """A label that is reached more often has more than its share of the units, and so also of the bad ones."""
+        """Estimate the fraction of the counted units that are on the label, given its `share` of the traffic.
+
+        If trees on the label run its agents more often, the label has more than its share of the units, and so also of
+        the bad units.
+        """
         current, label = (weight + _PRIOR_UNITS for weight in self.weighted_units)
         weighted = share * max(label / current, 1)
         return weighted / (weighted + 1 - share)

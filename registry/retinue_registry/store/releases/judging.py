@@ -1,4 +1,7 @@
-"""Counting a rollout's trees as they end, and taking its steps. It reads only trees that have changed."""
+"""Judging a rollout: counting its trees as they end, and then stopping it or moving it to its next step.
+
+Only the trees that are marked as changed are read.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,27 +16,30 @@ from retinue_registry.store.releases import rollouts
 from retinue_registry.store.releases.evidence import Tally
 from retinue_registry.store.sql.tables import RolloutRow, RunRow, SampleRow, ScoreRow, TreeRow
 
-Next = Literal["judge_again", "release", "wait"]
+NextAction = Literal["judge_again", "release", "wait"]
 
-_BATCH = 50  # Their trees cannot record a run's end meanwhile.
+_BATCH_SIZE = 50  # A batch is small because its samples are locked, which blocks their trees from ending a run.
 _LOWEST_GOOD_SCORE = 0.5
-_MOST_CHECKPOINTS = 200
+_MAX_CHECKPOINTS = 200
 
 
-def judge(session: Session, label: str) -> Next:
-    """Count a batch of trees, and stop the rollout or take its next step if that is due."""
+def judge(session: Session, label: str) -> NextAction:
+    """Count a batch of the rollout's changed trees, and stop the rollout or raise its percent if that is due.
+
+    Returns "judge_again" if more trees may be waiting, "release" if the last step has passed, and otherwise "wait".
+    """
     if (row := rollouts.lock_running(session, label)) is None:
         return "wait"
     changed = select(SampleRow).where(SampleRow.rollout_id == row.id, col(SampleRow.changed_at).is_not(None))
     batch = session.exec(
-        changed.order_by(col(SampleRow.changed_at)).limit(_BATCH).with_for_update(skip_locked=True)
+        changed.order_by(col(SampleRow.changed_at)).limit(_BATCH_SIZE).with_for_update(skip_locked=True)
     ).all()
     tally = Tally(**{name: [*figures] for name, figures in row.tally.items()})
     for sample in batch:
         if not tally.is_label_worse:
-            _count(session, row, tally, sample)
+            _count_sample(session, row, tally, sample)
     if batch:
-        _store(row, tally)
+        _save_tally(row, tally)
     if tally.is_label_worse:
         (units, label_units), (bad, label_bad) = tally.units, tally.bad
         reason = (
@@ -41,15 +47,19 @@ def judge(session: Session, label: str) -> Next:
         )
         rollouts.stop_by_itself(session, row, reason)
         return "wait"
-    return "judge_again" if len(batch) == _BATCH else _take_step(session, row)
+    return "judge_again" if len(batch) == _BATCH_SIZE else _advance_if_due(session, row)
 
 
-def _count(session: Session, rollout: RolloutRow, tally: Tally, sample: SampleRow) -> None:
+def _count_sample(session: Session, rollout: RolloutRow, tally: Tally, sample: SampleRow) -> None:
+    """Add one tree's result, cost and duration to the tally, and clear the sample's mark.
+
+    The tree counts only if its root has ended and it ran one of the label's agents without a pinned version.
+    """
     sample.changed_at = None
     root, tree = session.get(RunRow, sample.root_id), session.get(TreeRow, sample.root_id)
     covered = select(RunRow.pinned, RunRow.status, RunRow.error_code).where(RunRow.root_id == sample.root_id)
     endings = session.exec(covered.where(col(RunRow.name).in_(rollout.versions)).distinct()).all()
-    # Where pins chose every such run, the side made no difference.
+    # If every run of the label's agents was pinned to a version, the tree's side made no difference.
     if not (root and root.ended_at and tree and any(not pinned for pinned, *_ in endings)):
         return
     of_unit = select(SampleRow.on_label, SampleRow.is_bad).where(SampleRow.unit == sample.unit)
@@ -57,19 +67,23 @@ def _count(session: Session, rollout: RolloutRow, tally: Tally, sample: SampleRo
         of_unit.where(SampleRow.rollout_id == rollout.id, col(SampleRow.counted_at).is_not(None)).distinct()
     ).all()
     sample.is_bad = sample.is_bad or any(_is_bad(*one[1:]) for one in endings) or _has_low_score(session, root.id)
-    _add_to(tally, sample, counted)
+    _update_tally(tally, sample, counted)
     tally.cost[sample.on_label] += tree.cost - sample.cost
     sample.cost, sample.seconds = tree.cost, (root.ended_at - root.created_at).total_seconds()
     sample.counted_at = sample.counted_at or now()
 
 
-def _add_to(tally: Tally, sample: SampleRow, counted: Sequence[tuple[bool, bool]]) -> None:
-    """`counted` has the side of each of the unit's earlier trees, and whether it was bad."""
+def _update_tally(tally: Tally, sample: SampleRow, counted: Sequence[tuple[bool, bool]]) -> None:
+    """Count the sample's unit (its conversation, user or root), and count it as bad, at most once for each side.
+
+    `counted` has a pair `(on_label, is_bad)` for the unit's trees that were counted earlier.
+    """
     on_this_side = [is_bad for on_label, is_bad in counted if on_label == sample.on_label]
     if sample.is_bad and not any(is_bad for _, is_bad in counted):
         tally.add_bad(sample.on_label, sample.percent / 100)
     elif sample.is_bad and not any(on_this_side):
-        tally.bad[sample.on_label] += 1  # It is no evidence: a unit that stayed on its side could not be bad twice.
+        # The unit was already bad on the other side. That adds no evidence: a unit that never moved is bad only once.
+        tally.bad[sample.on_label] += 1
     if not counted or not (on_this_side or sample.on_label):
         tally.add_unit(sample.on_label, sample.percent / 100)
     elif not on_this_side:
@@ -77,6 +91,7 @@ def _add_to(tally: Tally, sample: SampleRow, counted: Sequence[tuple[bool, bool]
 
 
 def _is_bad(status: str, error_code: str | None) -> bool:
+    """Return whether a run that ended this way counts against its side: it failed, timed out or passed a deadline."""
     return status in (RunStatus.FAILED, RunStatus.TIMED_OUT) or error_code == DEADLINE_PASSED.code
 
 
@@ -85,28 +100,36 @@ def _has_low_score(session: Session, root_id: str) -> bool:
     return session.exec(low.limit(1)).first() is not None
 
 
-def _store(row: RolloutRow, tally: Tally) -> None:
+def _save_tally(row: RolloutRow, tally: Tally) -> None:
+    """Store the tally in the rollout's row, and append a checkpoint. A full list of checkpoints is thinned by half."""
     current, label = zip(tally.units, tally.bad, strict=True)
     earlier = row.checkpoints
-    if len(earlier) >= _MOST_CHECKPOINTS:
+    if len(earlier) >= _MAX_CHECKPOINTS:
         earlier = earlier[::2]
     row.tally, row.checkpoints = asdict(tally), [*earlier, Checkpoint(time=now(), current=current, label=label)]
 
 
 def has_passed_step(row: RolloutRow) -> bool:
-    has_enough = _in_step(row, "units")[True] >= row.plan.min_runs
+    """Return whether the rollout's current step has lasted for `hold` and has counted `min_runs` units on the label."""
+    has_enough = _counts_in_step(row, "units")[True] >= row.plan.min_runs
     return bool(row.plan.steps and has_enough and now() >= row.step_started_at + row.plan.hold)
 
 
-def _in_step(row: RolloutRow, figure: str) -> list[int]:
+def _counts_in_step(row: RolloutRow, figure: str) -> list[int]:
+    """Return how much a tally's figure has grown in the current step, for the current versions and for the label."""
     return [count - before for count, before in zip(row.tally[figure], row.tally_before_step[figure], strict=True)]
 
 
-def _take_step(session: Session, row: RolloutRow) -> Next:
+def _advance_if_due(session: Session, row: RolloutRow) -> NextAction:
+    """Move the rollout to its next percent if its current step has passed. Return "release" after the last step.
+
+    The rollout is stopped instead if most of the label's units were bad and there were no other units to compare.
+    """
     if not has_passed_step(row):
         return "wait"
-    (compared_with, units), bad = _in_step(row, "units"), _in_step(row, "bad")[True]
-    if not compared_with and 2 * bad > units:  # The test sees nothing at 100%, or where only the label has the agent.
+    (compared_with, units), bad = _counts_in_step(row, "units"), _counts_in_step(row, "bad")[True]
+    # The statistical test needs both sides, so it finds nothing at 100%, or if only the label has the agent.
+    if not compared_with and 2 * bad > units:
         reason = f"{bad:,} of the label's {units:,} units were bad in this step, with no current ones to compare."
         rollouts.stop_by_itself(session, row, reason)
         return "wait"

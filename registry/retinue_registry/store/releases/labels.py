@@ -1,4 +1,4 @@
-"""Labels' rows. Each change is made after `versions.advance`, so no two overlap."""
+"""Storing labels. Callers run `versions.advance` in the same transaction first, so no two changes overlap."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,7 @@ from retinue_registry.store.sql.tables import LabelRow, RolloutRow
 
 
 def unknown(name: str) -> RetinueError:
+    """Return the error to raise for a label that does not exist."""
     message = f"There is no label named '{name}'. Check the name, or apply definitions to it first."
     return RetinueError("unknown_label", message, Remedy.LIST_LABELS)
 
@@ -26,21 +27,28 @@ def get(session: Session, name: str) -> Label:
 
 
 def page(session: Session, after: str | None, limit: int | None) -> list[Label]:
+    """Return up to `limit` labels whose names sort after `after`."""
     query = select(LabelRow).where(LabelRow.name > (after or "")).order_by(col(LabelRow.name)).limit(limit)
     return [Label.model_validate(dict(row)) for row in session.exec(query)]
 
 
 def require_versions(label: Label | LabelRow) -> dict[str, int]:
+    """Return the label's version number for each agent, or raise `empty_label` if the label has no versions."""
     if not label.versions:
-        message = f"The label '{label.name}' holds nothing. Apply definitions to it that differ from the current ones."
+        message = f"The label '{label.name}' is empty. Apply definitions to it that differ from the current ones."
         raise RetinueError("empty_label", message)
     return label.versions
 
 
 def hold(session: Session, name: str, held: Mapping[str, int], based_on: Mapping[str, int], author: str) -> None:
+    """Create or reopen a label, and set its versions to `held`.
+
+    `based_on` has the version that each of the label's versions would replace. The versions cannot change while a
+    rollout of the label is running.
+    """
     row = session.get(LabelRow, name)
     if row and row.status == "released" and not held:
-        return  # As when CI applies the same files again.
+        return  # Applying the same files again after the release, as CI does, must not reopen the label.
     if row and row.versions != held:
         rollouts.refuse_if_running(session, name)
     fields: dict[str, Any] = {
@@ -54,7 +62,7 @@ def hold(session: Session, name: str, held: Mapping[str, int], based_on: Mapping
 
 
 def forget(session: Session, agent: str) -> None:
-    """Take a deleted agent out of every label."""
+    """Remove a deleted agent from every label."""
     for row in session.exec(select(LabelRow)).all():
         if agent in row.versions:
             rollouts.refuse_if_running(session, row.name)
@@ -63,6 +71,10 @@ def forget(session: Session, agent: str) -> None:
 
 
 def release(session: Session, base: versions.Snapshot, name: str, actor: str) -> None:
+    """Make the label's versions current, and end its rollout if one is running.
+
+    The versions that were current in `base` are stored with the label, so that the release can be rolled back.
+    """
     row = session.get_one(LabelRow, name)
     row.based_on = {agent: base.current_number(agent) for agent in row.versions}
     row.last_release = {agent: (row.based_on[agent], version) for agent, version in row.versions.items()}
@@ -77,6 +89,7 @@ def release(session: Session, base: versions.Snapshot, name: str, actor: str) ->
 
 
 def roll_back(session: Session, name: str, actor: str) -> None:
+    """Restore the versions that were current before the label's last release."""
     row = session.get_one(LabelRow, name)
     for agent, (before, after) in row.last_release.items():
         versions.make_current(session, agent, before)
@@ -87,7 +100,8 @@ def roll_back(session: Session, name: str, actor: str) -> None:
 
 
 def remove(session: Session, name: str, actor: str) -> None:
+    """Delete the label and its past rollouts. Raises `rollout_conflict` if a rollout of the label is running."""
     rollouts.refuse_if_running(session, name)
     session.delete(session.get_one(LabelRow, name))
-    session.exec(delete(RolloutRow).where(col(RolloutRow.label) == name))  # A new label may take the name.
+    session.exec(delete(RolloutRow).where(col(RolloutRow.label) == name))  # A new label may reuse the name.
     audit.add(session, "label.deleted", actor, "", label=name)

@@ -1,4 +1,4 @@
-"""Rollouts' rows. Each change holds the row's lock, and tells the hooks."""
+"""Storing rollouts. Each change holds the lock on the rollout's row, and queues an event for the app's hooks."""
 
 import secrets
 from dataclasses import asdict
@@ -20,7 +20,7 @@ _TREES_IN_A_MEDIAN = 1000
 
 
 def start(session: Session, label: LabelRow, plan: RolloutPlan, task_queue: str, actor: str) -> None:
-    """Start a rollout, or raise the percent of one that has no steps."""
+    """Start a rollout of the label, or raise the percent of its running rollout if that has a fixed percent."""
     running = lock_running(session, label.name)
     if running and running.plan.percent and (plan.percent or 0) > running.percent:
         running.plan = running.plan.model_copy(update={"percent": plan.percent})
@@ -29,7 +29,7 @@ def start(session: Session, label: LabelRow, plan: RolloutPlan, task_queue: str,
         refuse_if_running(session, label.name)
         for other in samples.running_rollouts(session):
             if shared := sorted(other.versions.keys() & label.versions.keys()):
-                message = f"The rollout of '{other.label}' also covers '{shared[0]}'. Stop or release that first."
+                message = f"The rollout of '{other.label}' also covers '{shared[0]}'. Stop or release it first."
                 raise RetinueError("rollout_conflict", message)
         row = RolloutRow(
             id=secrets.token_hex(8),
@@ -42,7 +42,7 @@ def start(session: Session, label: LabelRow, plan: RolloutPlan, task_queue: str,
             tally=asdict(Tally()),
         )
         session.add(row)
-        session.get_one(LabelRow, label.name).status = "open"  # It may have been rolled back.
+        session.get_one(LabelRow, label.name).status = "open"  # The label may have been rolled back.
         move_to(session, row, plan.percent or plan.steps[0], f"Started by {actor}.")
     audit.add(
         session, "rollout.started", actor, "", label=label.name, **plan.model_dump(mode="json", exclude_unset=True)
@@ -50,27 +50,32 @@ def start(session: Session, label: LabelRow, plan: RolloutPlan, task_queue: str,
 
 
 def stop(session: Session, label: str, actor: str) -> None:
+    """Stop the label's running rollout at the request of `actor`. Nothing happens if no rollout is running."""
     if row := lock_running(session, label):
         end(session, row, "stopped", f"Stopped by {actor}.")
         audit.add(session, "rollout.stopped", actor, "", label=label)
 
 
 def stop_by_itself(session: Session, row: RolloutRow, reason: str) -> None:
+    """Stop a rollout on Retinue's own decision, and write the reason to the audit log."""
     end(session, row, "stopped", reason)
     audit.add(session, "rollout.stopped", audit.RETINUE, "", label=row.label, reason=reason)
 
 
 def move_to(session: Session, row: RolloutRow, percent: float, reason: str) -> None:
+    """Start a new step of the rollout, in which the label gets `percent` of the new traffic."""
     row.percent, row.reason, row.step_started_at, row.tally_before_step = percent, reason, now(), row.tally
-    _announce(session, row)
+    _notify_hooks(session, row)
 
 
 def end(session: Session, row: RolloutRow, status: RolloutStatus, reason: str) -> None:
+    """Give the rollout its final status, and notify the hooks."""
     row.status, row.reason, row.ended_at = status, reason, now()
-    _announce(session, row)
+    _notify_hooks(session, row)
 
 
 def lock_running(session: Session, label: str) -> RolloutRow | None:
+    """Lock and return the row of the label's running rollout, or return `None` if no rollout is running."""
     query = select(RolloutRow).where(RolloutRow.label == label, RolloutRow.status == "running")
     return session.exec(query.with_for_update().execution_options(populate_existing=True)).first()
 
@@ -81,34 +86,39 @@ def refuse_if_running(session: Session, label: str) -> None:
 
 
 def get(session: Session, label: str) -> Rollout:
-    return _view(session, _latest(session, label))
+    """Return the label's latest rollout, or raise `unknown_rollout` if the label has had none."""
+    return _rollout_view(session, _latest_row(session, label))
 
 
 def checkpoints(session: Session, label: str) -> list[Checkpoint]:
-    return _latest(session, label).checkpoints
+    """Return how the counts of the label's latest rollout grew over time, oldest first."""
+    return _latest_row(session, label).checkpoints
 
 
 def page(session: Session, after: str | None, limit: int | None) -> list[Rollout]:
-    """Each label's latest rollout."""
+    """Return the latest rollout of each label, for up to `limit` labels whose names sort after `after`."""
     other = aliased(RolloutRow)
     latest = select(func.max(other.started_at)).where(other.label == RolloutRow.label).scalar_subquery()
     query = select(RolloutRow).where(RolloutRow.label > (after or ""), RolloutRow.started_at == latest)
-    return [_view(session, row) for row in session.exec(query.order_by(col(RolloutRow.label)).limit(limit)).all()]
+    return [
+        _rollout_view(session, row) for row in session.exec(query.order_by(col(RolloutRow.label)).limit(limit)).all()
+    ]
 
 
-def _latest(session: Session, label: str) -> RolloutRow:
+def _latest_row(session: Session, label: str) -> RolloutRow:
     query = select(RolloutRow).where(RolloutRow.label == label).order_by(col(RolloutRow.started_at).desc())
     if (row := session.exec(query.limit(1)).first()) is None:
         raise RetinueError("unknown_rollout", f"'{label}' has had no rollout. Check the name, or start one.")
     return row
 
 
-def _announce(session: Session, row: RolloutRow) -> None:
-    details = {"rollout": _view(session, row).model_dump(mode="json")}
+def _notify_hooks(session: Session, row: RolloutRow) -> None:
+    details = {"rollout": _rollout_view(session, row).model_dump(mode="json")}
     hook_outbox.add_without_run(session, row.task_queue, "rollout.changed", details)
 
 
-def _view(session: Session, row: RolloutRow) -> Rollout:
+def _rollout_view(session: Session, row: RolloutRow) -> Rollout:
+    """Build the public `Rollout` from its row, with each side's counts, cost and median duration."""
     tally = Tally(**row.tally)
 
     def arm(on_label: bool) -> Arm:

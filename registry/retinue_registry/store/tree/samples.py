@@ -1,4 +1,8 @@
-"""Which side of each running rollout a new tree is on, and telling the judge that a tree has changed."""
+"""Assigning each new tree to a side of every running rollout, and marking trees for the rollouts' judge to count.
+
+A rollout has two sides: the label's versions and the current versions. A sample is a row that records one tree's side
+in one rollout.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,27 +25,33 @@ _RUNNING = select(
 
 @dataclass(frozen=True)
 class TreeLabels:
-    """The labels that a tree uses, which are fixed when its root starts."""
+    """The labels that a tree uses, and their versions. They are fixed when the tree's root starts."""
 
     names: Sequence[str] = ()
     versions: dict[str, int] = field(default_factory=dict)
     samples: Sequence[dict[str, Any]] = ()
-    """One for each rollout that is to count the tree, on either side."""
+    """The fields of a `SampleRow` for each rollout that will count this tree, whichever side the tree is on."""
 
 
 def running_rollouts(session: Session) -> Sequence[Any]:
+    """Return the id, label, versions, plan, percent and task queue of every running rollout, whatever the tenant."""
     return session.connection().execute(_RUNNING, execution_options=UNSCOPED).all()
 
 
 def assign(
     session: Session, root_id: str, tenant: str | None, user: str | None, conversation: str | None
 ) -> TreeLabels:
+    """Decide for each running rollout whether a new tree uses the rollout's label or the current versions.
+
+    The decision is a hash of the tree's unit, which is its user, its conversation or else its root. So all trees of a
+    unit get the same side.
+    """
     names, versions, samples = [], dict[str, int](), []
     for rollout in running_rollouts(session):
         of_user = ("user", user) if rollout.plan.by == "user" and user else None
         key = of_user or (("conversation", conversation) if conversation else ("root", root_id))
         digest = hashlib.sha256(json_values.dumps([rollout.id, tenant, *key]).encode(errors="replace")).digest()
-        # A unit has a fixed place from 0 to 100, so a larger share moves units one way only.
+        # A unit hashes to a fixed number from 0 to 100, so raising the percent only ever moves units onto the label.
         if on_label := 100 * int.from_bytes(digest[:6]) / 2**48 < rollout.percent:
             names.append(rollout.label)
             versions |= rollout.versions
@@ -51,10 +61,12 @@ def assign(
 
 
 def add(session: Session, root_id: str, labels: TreeLabels) -> None:
+    """Insert the rows that record which side of each rollout this new tree is on."""
     inserts.append_all(session, SampleRow, [{"root_id": root_id, **sample} for sample in labels.samples])
 
 
 def note_change(session: Session, tree: TreeRow) -> None:
+    """Mark the tree's samples as changed, so that the rollouts' judge reads the tree again."""
     if tree.is_in_rollout:
         session.connection().execute(
             update(SampleRow).where(col(SampleRow.root_id) == tree.root_id).values(changed_at=now())
