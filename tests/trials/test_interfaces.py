@@ -1,5 +1,6 @@
 """Requests, forks and evals on the command line and over HTTP."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -62,13 +63,24 @@ async def test_over_http_a_tenant_tries_only_its_own_trees(shop):
             )
         assert len((await api.get("/api/evals")).json()["items"]) == 2
         assert refusal(await api.get(f"/api/evals/{everyones.id}")) == (404, "unknown_eval")
-        assert (await api.post("/api/evals", json={"name": "top", "cases": "cases.yaml"})).status_code in (400, 422)
         assert (await api.get(f"/api/runs/{own.id}/request?turn=1")).json()["messages"][0]["text"] == "go"
         assert (await api.post(f"/api/runs/{own.id}/fork", json={"turn": 2})).json()["forked_from"] == own.id
 
     async with client_as(shop.app, "ann", role="user", tenant="acme") as api:
         assert [run["id"] for run in (await api.get("/api/runs?trials=true")).json()["items"]] == [own.id]
         assert refusal(await api.get(f"/api/runs/{case['run_id']}")) == (404, "unknown_run")
+
+
+async def test_over_http_cases_cannot_name_a_file_on_the_server(world):
+    await world.agent("a", "Hello.")
+    # The file is valid, so a route that read it would start an eval.
+    Path("cases.yaml").write_text("cases: [{inputs: Hi.}]")
+    async with client_as(world.app, "desk", role="operator", tenant="acme") as api:
+        response = await api.post("/api/evals", json={"name": "a", "cases": "cases.yaml"})
+
+    assert response.status_code == 422
+    assert [(error["code"], error["path"]) for error in response.json()["errors"]] == [("invalid_field", "cases")]
+    assert await world.app.evals.list() == []
 
 
 async def test_a_run_whose_id_ends_like_the_route_is_still_shown(shop):
