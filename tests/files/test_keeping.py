@@ -10,7 +10,7 @@ from cryptography.fernet import Fernet
 from sqlalchemy import update
 from sqlmodel import select
 
-from retinue import File, Retinue
+from retinue import AgentDefinition, File, Retinue
 from retinue._client.files import upload
 from retinue.testing import call
 from retinue_registry.common.system import now
@@ -27,11 +27,11 @@ def count_files(request):
     return f"{len(request.attachments)} files"
 
 
-async def names(world):
+async def names(app):
     def read(session):
         return sorted(row.info.name for row in session.exec(select(FileRow)))
 
-    return await world.app._engine.database.read(read)
+    return await app._engine.database.read(read)
 
 
 @pytest.mark.slow
@@ -63,14 +63,14 @@ async def test_a_large_file_is_stored_once_and_stays_out_of_history(world):
         (lambda: ["upload_1"], "unknown_file", "kept for a day"),
     ],
 )
-async def test_a_bad_file_is_refused_before_a_run_starts(world, make, code, words):
-    await world.agent("a", "Seen.")
+async def test_a_bad_file_is_refused_before_a_run_starts(app, make, code, words):
+    await app.agents.save(AgentDefinition(name="a", model="openai:any"))
 
     async def start():
-        await world.start("a", files=make())
+        await app.start("a", "go", files=make())
 
     assert words in await refused(code, start())
-    assert (await world.app.runs.list(), await names(world)) == ([], [])
+    assert (await app.runs.list(), await names(app)) == ([], [])
 
 
 async def test_a_start_with_the_same_id_needs_the_same_files(world):
@@ -95,20 +95,23 @@ async def test_files_are_encrypted_and_outlast_a_change_of_keys(make_world):
     only_new._engine.database.close()
 
 
-async def test_a_file_goes_with_the_last_tree_that_has_it_and_erasing_a_user_takes_their_uploads(world):
-    await world.agent("a", count_files)
-    await world.run("a", files=[SHOT, BILL], user="ann", conversation="first")
-    await world.run("a", files=[SHOT], user="ann")
-    await world.run("a", files=[SHOT], user="bob")
-    await upload(world.app._engine, [ARCHIVE], None, "ann")
-    await world.app.runs.prune(conversation="first")
-    assert await names(world) == ["logs.zip", "shot.png", "shot.png"]
-    await world.app.runs.prune(user="ann", trials=True)
-    assert await names(world) == ["shot.png"]
-    await world.app.runs.prune(0)
-    assert [name for name, rows in (await dump(world.app)).items() if rows and "file" in name] == []
+@pytest.mark.database
+async def test_a_file_is_deleted_with_its_last_tree_and_erasing_a_user_deletes_their_uploads(direct):
+    await direct.agent("a", count_files)
+    await direct.run("a", files=[SHOT, BILL], user="ann", conversation="first")
+    await direct.run("a", files=[SHOT], user="ann")
+    await direct.run("a", files=[SHOT], user="bob")
+    await upload(direct.app._engine, [ARCHIVE], None, "ann")
+    await direct.app.runs.prune(conversation="first")
+    assert await names(direct.app) == ["logs.zip", "shot.png", "shot.png"]
+    await direct.app.runs.prune(user="ann", trials=True)
+    assert await names(direct.app) == ["shot.png"]
+    await direct.app.runs.prune(0)
+    assert [name for name, rows in (await dump(direct.app)).items() if rows and "file" in name] == []
 
 
+@pytest.mark.database
+@pytest.mark.sweeper
 async def test_an_upload_that_no_run_uses_is_removed(world):
     await world.agent("a", count_files)
     await world.run("a", files=[SHOT])
@@ -117,11 +120,12 @@ async def test_an_upload_that_no_run_uses_is_removed(world):
     await world.app._engine.database.write(lambda session: session.exec(expiring))
 
     async def only_the_used_one_is_left():
-        return await names(world) == ["shot.png"]
+        return await names(world.app) == ["shot.png"]
 
     await eventually(only_the_used_one_is_left)
 
 
+@pytest.mark.database
 async def test_resumes_forks_and_evals_have_the_files_and_a_saved_case_outlasts_pruning(world):
     world.app.tool(name="scan")(lambda: BILL)
 
@@ -135,6 +139,6 @@ async def test_resumes_forks_and_evals_have_the_files_and_a_saved_case_outlasts_
     from_runs = await world.app.eval("a", from_runs=1)
     await world.app.evals.save("a", world.folder / "cases.yaml", from_runs=1)
     await world.app.runs.prune(0)
-    assert await names(world) == []
+    assert await names(world.app) == []
     saved = await world.app.eval("a", cases=world.folder / "cases.yaml")
     assert [(one.cases[0].outcome, one.cases[0].changed) for one in (from_runs, saved)] == [("passed", False)] * 2

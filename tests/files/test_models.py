@@ -1,11 +1,13 @@
-"""What a model gets of a file, on each protocol."""
+"""Which files a model is sent, and in what form, on each protocol."""
 
 import sys
 
 import pytest
 
-from retinue import AgentDefinition, File
+from retinue import AgentDefinition, File, ModelBinding
 from retinue.testing import call
+from retinue_activities.requests.attachments import Attachments
+from retinue_registry.records.files import FileInfo
 from tests.support import mcp_server
 from tests.support.provider import fail
 from tests.support.samples import ARCHIVE, BILL, PNG, SHOT
@@ -18,74 +20,91 @@ def contents(request):
     return [one.data for one in request.attachments]
 
 
-async def test_pictures_pdfs_and_text_are_sent_and_of_other_types_only_the_name(world, protocol):
+async def test_pictures_pdfs_and_text_are_sent_and_other_types_are_only_named(direct, protocol):
     notes = File("Blåbær".encode("utf-16"), name='"notes".txt')
-    await world.agent("a", "Seen.", protocol=protocol)
-    run = await world.run("a", "Why?", files=[SHOT, BILL, notes, ARCHIVE])
-    [request] = world.provider.requests
+    await direct.agent("a", "Seen.", protocol=protocol)
+    run = await direct.run("a", "Why?", files=[SHOT, BILL, notes, ARCHIVE])
+    [request] = direct.provider.requests
     assert request.attachments == [("image/png", PNG), ("application/pdf", BILL.data)]
     assert request.file_texts[0].startswith(f'The file {SHOT.handle} is "shot.png" (image/png, 70 bytes)')
     assert (request.file_texts[3], "you cannot read this type" in request.file_texts[4]) == ("Blåbær", True)
-    sent = await world.app.runs.get(run.id).request()
+    sent = await direct.app.runs.get(run.id).request()
     assert list(sent.files) == [text for text in request.file_texts if text != "Blåbær"]
 
 
-async def test_a_picture_too_large_for_the_provider_is_not_sent_and_the_newest_files_get_the_room(world, protocol):
+async def test_a_picture_too_large_for_the_provider_is_left_out_and_the_newest_files_get_the_room(direct, protocol):
+    files = [
+        FileInfo(id=name, handle=name, name=name, media_type=media_type, size=size * MIB)
+        for name, media_type, size in [
+            ("old", "application/pdf", 12),
+            ("new", "application/pdf", 12),
+            ("picture", "image/png", 6),
+        ]
+    ]
+    model = await direct.app._providers.model(ModelBinding(provider=protocol, model="a"), "a")
+    attachments = Attachments(model, files, new=frozenset())
+    assert [info.name for info in attachments.shown] == (["new"] if protocol == "anthropic" else ["new", "picture"])
+    assert "there is no room for it" in attachments.notes["old"]
+
+
+@pytest.mark.parametrize("protocol", ["anthropic"], indirect=True)
+async def test_the_provider_with_the_lowest_limits_is_sent_only_the_files_that_fit(direct, protocol):
     large = File(PNG.ljust(6 * MIB), name="large.png")
     bills = [File(BILL.data.ljust(12 * MIB), name=f"{number}.pdf") for number in range(2)]
-    await world.agent("a", "Seen.", protocol=protocol)
-    assert (await world.run("a", files=[*bills, large])).output == "Seen."
-    [request] = world.provider.requests
-    assert [len(data) // MIB for data in contents(request)] == ([12] if protocol == "anthropic" else [12, 6])
+    await direct.agent("a", "Seen.", protocol=protocol)
+    assert (await direct.run("a", files=[*bills, large])).output == "Seen."
+    [request] = direct.provider.requests
+    assert [len(data) // MIB for data in contents(request)] == [12]
     assert "there is no room for it" in request.file_texts[0]
 
 
-async def test_a_file_that_the_provider_refuses_is_left_out_from_then_on(world, protocol):
-    await world.agent("a", "Seen.", protocol=protocol)
-    first = await world.run("a", files=[SHOT, damaged := File(b"<html>", name="damaged.png")], conversation="c")
-    refusals = world.provider.damaged
-    second = await world.run("a", "And this?", files=[BILL], conversation="c")
-    assert (first.output, second.output, world.provider.damaged) == ("Seen.", "Seen.", refusals)
-    assert list(map(contents, world.provider.requests)) == [[PNG], [PNG, BILL.data]]
-    assert "your provider refused it" in world.provider.requests[1].file_texts[1]
-    assert [event.handles for event in await world.events(first, "files.")] == [[damaged.handle]]
+@pytest.mark.database
+async def test_a_file_that_the_provider_refuses_is_left_out_from_then_on(direct, protocol):
+    await direct.agent("a", "Seen.", protocol=protocol)
+    first = await direct.run("a", files=[SHOT, damaged := File(b"<html>", name="damaged.png")], conversation="c")
+    refusals = direct.provider.damaged
+    second = await direct.run("a", "And this?", files=[BILL], conversation="c")
+    assert (first.output, second.output, direct.provider.damaged) == ("Seen.", "Seen.", refusals)
+    assert list(map(contents, direct.provider.requests)) == [[PNG], [PNG, BILL.data]]
+    assert "your provider refused it" in direct.provider.requests[1].file_texts[1]
+    assert [event.handles for event in await direct.events(first, "files.")] == [[damaged.handle]]
 
 
-async def test_only_what_the_provider_refuses_is_left_out_and_the_newest_picture_is_kept(world):
+async def test_only_what_the_provider_refuses_is_left_out_and_the_newest_picture_is_kept(direct):
     pictures = [File(PNG + bytes([number]), name="a.png") for number in range(5)]
-    await world.agent("a", "Seen.")
-    await world.run("a", files=[*pictures, File(b"<html>", name="damaged.png")])
-    assert len(contents(world.provider.requests[-1])) == 5
-    await world.agent("one", lambda request: fail(400)(request) if request.attachments[1:] else "Seen.")
+    await direct.agent("a", "Seen.")
+    await direct.run("a", files=[*pictures, File(b"<html>", name="damaged.png")])
+    assert len(contents(direct.provider.requests[-1])) == 5
+    await direct.agent("one", lambda request: fail(400)(request) if request.attachments[1:] else "Seen.")
     for picture in (*pictures[:2], pictures[0]):
-        await world.run("one", files=[picture], conversation="c")
-        assert contents(world.provider.requests[-1]) == [picture.data]
+        await direct.run("one", files=[picture], conversation="c")
+        assert contents(direct.provider.requests[-1]) == [picture.data]
 
 
 @pytest.mark.parametrize("status", [404, 500])
-async def test_a_model_that_takes_no_pictures_may_say_so_with_any_status(make_world, status):
-    world = await make_world(model_attempts=1)
-    await world.agent("a", lambda request: fail(status)(request) if request.attachments else "Blind.")
-    runs = [await world.run("a", files=files, conversation="c") for files in ([SHOT], [])]
-    assert ([run.output for run in runs], len(world.provider.requests)) == (["Blind."] * 2, 3)
+async def test_a_model_that_takes_no_pictures_may_say_so_with_any_status(make_direct, status):
+    direct = make_direct(model_attempts=1)
+    await direct.agent("a", lambda request: fail(status)(request) if request.attachments else "Blind.")
+    runs = [await direct.run("a", files=files, conversation="c") for files in ([SHOT], [])]
+    assert ([run.output for run in runs], len(direct.provider.requests)) == (["Blind."] * 2, 3)
 
 
 @pytest.mark.parametrize(("size", "fits"), [(8000, True), (40_000, False)])
-async def test_old_messages_make_room_for_a_new_file_unless_it_cannot_fit_anyway(world, size, fits):
-    world.provider.windows["a"] = 30_000
-    await world.agent("a", "Seen.")
+async def test_old_messages_make_room_for_a_new_file_unless_it_cannot_fit_anyway(direct, size, fits):
+    direct.provider.windows["a"] = 30_000
+    await direct.agent("a", "Seen.")
     for _ in range(5):
-        await world.run("a", "x" * 5000, conversation="c")
-    await world.run("a", files=[File(b"y" * size, name="bill.txt")], conversation="c")
-    request = world.provider.requests[-1]
+        await direct.run("a", "x" * 5000, conversation="c")
+    await direct.run("a", files=[File(b"y" * size, name="bill.txt")], conversation="c")
+    request = direct.provider.requests[-1]
     assert ("y" * size in request.file_texts, request.turn < 6) == (fits, fits)
 
 
-async def test_a_model_is_told_of_text_that_could_not_be_read_and_finds_a_handle_inside_json(world):
+async def test_a_handle_inside_json_is_found_and_the_model_is_warned_of_undecodable_text(direct):
     table = File("Café".encode("cp1252"), name="table.sql")
-    await world.agent("a", "Seen.")
-    await world.run("a", f'{{"note": "See:\\n{table.handle}"}}', files=[table])
-    assert world.provider.requests[0].file_texts[1].startswith("(The file is not UTF-8")
+    await direct.agent("a", "Seen.")
+    await direct.run("a", f'{{"note": "See:\\n{table.handle}"}}', files=[table])
+    assert direct.provider.requests[0].file_texts[1].startswith("(The file is not UTF-8")
 
 
 async def test_a_handle_gives_a_callee_the_file_and_only_inside_its_tree_or_conversation(world, mode):

@@ -1,4 +1,4 @@
-"""What a reply or an error means for a run: retry, fall back, or fail with a reason."""
+"""How an unusable reply or a provider's error is handled: by a retry, by a fallback model, or by failing the run."""
 
 import asyncio
 from datetime import timedelta
@@ -16,7 +16,7 @@ from tests.support.provider import TOKENS, fail, hang, reply
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
 
-# Each with the reason that it gives, and the number of requests that its model gets when it may have two.
+# Each case is a reply, the reason that the run fails with, and how many of its two attempts the model gets.
 NO_ANSWERS = {
     "nothing": (reply(), "empty", 2),
     "blank": (reply(" \n"), "empty", 2),
@@ -44,15 +44,14 @@ ERRORS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-async def test_a_reply_that_is_no_answer_fails_the_run_with_its_reason_and_is_charged(make_world, protocol, stream):
-    world = await make_world(model_attempts=2)
+async def test_a_reply_that_is_no_answer_fails_the_run_with_its_reason_and_is_charged(make_direct, protocol, stream):
+    direct = make_direct(model_attempts=2)
 
     async def outcome(name, step):
-        await world.agent(name, step, protocol=protocol)
-        run = await (await world.start(name, stream=stream)).result()
-        requests = len(world.provider.requests_to(name))
+        await direct.agent(name, step, protocol=protocol)
+        run = await direct.run(name, stream=stream)
+        requests = len(direct.provider.requests_to(name))
         assert run.error, run.output
         assert (run.error.code, run.usage.total_tokens) == ("model_error", requests * TOKENS), run.error
         return name, (run.error.reason, requests)
@@ -61,26 +60,28 @@ async def test_a_reply_that_is_no_answer_fails_the_run_with_its_reason_and_is_ch
     assert dict(found) == {name: (reason, requests) for name, (_, reason, requests) in NO_ANSWERS.items()}
 
 
-async def test_a_retried_reply_stays_out_of_the_transcript_and_is_taken_back_from_watchers(world):
+async def test_a_retried_reply_stays_out_of_the_transcript_and_is_taken_back_from_watchers(direct):
     broken = reply("The answer i", ending="error")
-    await world.agent("a", lambda request: broken(request) if len(world.provider.requests) == 1 else "It is 42.")
-    handle = await world.start("a")
-    assert (await handle.result()).output == "It is 42."
+    await direct.agent("a", lambda request: broken(request) if len(direct.provider.requests) == 1 else "It is 42.")
+    run = await direct.run("a", stream=True)
+    handle = direct.app.runs.get(run.id)
+    assert run.output == "It is 42."
     assert [message.text for message in await handle.transcript()] == ["go", "It is 42."]
-    assert (await world.events(handle, "text."))[-1].text == "It is 42."
-    assert [event.reason for event in await world.events(handle, "model.retrying")] == ["unavailable"]
+    assert (await direct.events(handle, "text."))[-1].text == "It is 42."
+    assert [event.reason for event in await direct.events(handle, "model.retrying")] == ["unavailable"]
 
 
-@pytest.mark.slow
-async def test_what_no_retry_can_mend_goes_to_the_fallback_at_once_or_fails_with_its_reason(world, monkeypatch):
+async def test_an_error_that_no_retry_can_fix_goes_to_the_fallback_at_once_or_fails_with_its_reason(
+    direct, monkeypatch
+):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "test-key")
-    world.provider.script("spare", "From the fallback.")
+    direct.provider.script("spare", "From the fallback.")
 
     async def outcome(name, protocol, step):
-        await world.agent(name, step, protocol=protocol)
-        await world.agent(f"{name}+", step, protocol=protocol, fallback_models=["openai-chat:spare"])
-        alone, helped = await world.run(name), await world.run(f"{name}+")
-        requests = [len(world.provider.requests_to(model)) for model in (name, f"{name}+")]
+        await direct.agent(name, step, protocol=protocol)
+        await direct.agent(f"{name}+", step, protocol=protocol, fallback_models=["openai-chat:spare"])
+        alone, helped = await direct.run(name), await direct.run(f"{name}+")
+        requests = [len(direct.provider.requests_to(model)) for model in (name, f"{name}+")]
         assert (helped.output, requests) == ("From the fallback.", [1, 1]), name
         return alone.error.reason
 
@@ -94,10 +95,18 @@ def test_a_retry_after_with_a_fraction_is_read():
     )
 
 
-async def test_a_very_long_retry_after_goes_to_the_fallback(world):
+async def test_a_very_long_retry_after_goes_to_the_fallback(direct):
+    direct.provider.script("spare", "From the fallback.")
+    await direct.agent("a", fail(429, retry_after=3600), fallback_models=["openai-chat:spare"])
+    assert ((await direct.run("a")).output, len(direct.provider.requests)) == ("From the fallback.", 2)
+
+
+async def test_temporal_retries_a_failed_turn_and_the_fallback_answers(make_world):
+    world = await make_world(model_attempts=2)
     world.provider.script("spare", "From the fallback.")
-    await world.agent("a", fail(429, retry_after=3600), fallback_models=["openai-chat:spare"])
-    assert ((await world.run("a")).output, len(world.provider.requests)) == ("From the fallback.", 2)
+    await world.agent("a", fail(503, retry_after="0.01"), fallback_models=["openai-chat:spare"])
+    assert (await world.run("a")).output == "From the fallback."
+    assert [request.model for request in world.provider.requests] == ["a", "a", "spare"]
 
 
 async def test_the_reason_reaches_a_flow_and_the_json_and_other_errors_have_none(world):
@@ -113,13 +122,13 @@ async def test_the_reason_reaches_a_flow_and_the_json_and_other_errors_have_none
 def pauses_in_an_outage(fallback):
     model, failure = ModelBinding.model_validate("openai:a"), failure_of_error(ModelHTTPError(503, "a"))
     attempt, pauses = Attempt(1, (model, *filter(None, [fallback])), per_model=5), []
-    while attempt.model == model and (following := attempt.next_after(failure, fallback)):
-        attempt, pause = following
+    while attempt.model == model and (retry := attempt.next_after(failure, fallback)):
+        attempt, pause = retry
         pauses.append(pause)
     return pauses
 
 
-def test_the_last_model_rides_out_a_minute_and_one_with_a_fallback_moves_on_sooner():
+def test_the_last_model_retries_for_over_a_minute_and_a_model_with_a_fallback_gives_up_sooner():
     rounds = [pauses_in_an_outage(None) for _ in range(20)]
     assert all(len(pauses) == 4 and sum(pauses, timedelta()) > timedelta(minutes=1) for pauses in rounds)
     assert len({pauses[-1] for pauses in rounds}) > 1
@@ -138,19 +147,20 @@ async def test_a_workers_restart_uses_up_no_attempt(make_world):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-async def test_a_call_that_max_tokens_cut_off_never_runs(world, protocol, stream):
+async def test_a_call_that_max_tokens_cut_off_never_runs(direct, protocol, stream):
     deleted = []
-    world.app.tool(name="delete")(lambda pattern="*": deleted.append(pattern))
+    direct.tool("delete", lambda pattern="*": deleted.append(pattern))
     cut_off = reply(calls=[call("delete", pattern="a"), Call("delete", "")], ending="length")
-    await world.agent("a", cut_off, report, tools=["delete"], protocol=protocol)
-    _, refusal = heard(await (await world.start("a", stream=stream)).result())
+    await direct.agent("a", cut_off, report, tools=["delete"], protocol=protocol)
+    _, refusal = heard(await direct.run("a", stream=stream))
     assert (deleted, "token limit" in refusal) == (["a"], True)
 
 
-async def test_a_token_count_that_cannot_be_true_does_not_keep_a_reply_from_being_stored(world, monkeypatch):
+@pytest.mark.database
+async def test_an_absurd_token_count_does_not_keep_a_reply_from_being_stored(direct, monkeypatch):
     monkeypatch.setattr("tests.support.protocols.chat.INPUT_TOKENS", 2**63)
-    await world.agent("a", "done")
-    run = await world.run("a")
+    await direct.agent("a", "done")
+    run = await direct.run("a")
     assert (run.output, run.usage.input_tokens) == ("done", 10**9)
 
 

@@ -1,7 +1,8 @@
-"""Whatever a model said, the next request is one that its provider takes. The provider's fixture checks each."""
+"""Whatever a model replies, its provider accepts the next request. The `provider` fixture checks every request."""
 
 import asyncio
 import json
+from itertools import cycle
 from random import Random
 
 import httpx2
@@ -45,14 +46,13 @@ def is_answer(said):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", PROTOCOLS)
-async def test_any_replies_leave_the_next_request_valid_and_the_runs_status_true(make_world, monkeypatch, first):
+async def test_any_replies_leave_the_next_request_valid_and_the_runs_status_correct(make_direct, monkeypatch, first):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "test-key")
-    world = await make_world(model_attempts=1)
-    world.app.tool(name="echo", local=True)(lambda text="": text)
-    world.app.tool(name="silent", local=True)(lambda text="": " ")
-    world.app.tool(name="fails", local=True)(lambda text="": 1 / 0)
+    direct = make_direct(model_attempts=1)
+    direct.tool("echo", lambda text="": text)
+    direct.tool("silent", lambda text="": " ")
+    direct.tool("fails", lambda text="": 1 / 0)
 
     async def converse(second):
         random, said, statuses = Random(f"{first} {second}"), [], []
@@ -62,9 +62,9 @@ async def test_any_replies_leave_the_next_request_valid_and_the_runs_status_true
             raise said[-1]
 
         name, tools = f"to-{second}", ["echo", "silent", "fails"]
-        await world.agent(name, step, protocol=first, fallback_models=[f"{second}:{name}"], tools=tools, max_turns=4)
+        await direct.agent(name, step, protocol=first, fallback_models=[f"{second}:{name}"], tools=tools, max_turns=4)
         for number in range(10):
-            run = await (await world.start(name, f"Message {number}", conversation=name, stream=number % 2)).result()
+            run = await direct.run(name, f"Message {number}", conversation=name, stream=bool(number % 2))
             statuses.append(run.status)
             if is_answer(said[-1]):
                 assert (run.status, run.output) == ("completed", said[-1].text), run.error
@@ -75,6 +75,16 @@ async def test_any_replies_leave_the_next_request_valid_and_the_runs_status_true
 
     statuses = await asyncio.gather(*(converse(second) for second in PROTOCOLS if second != first))
     assert {status for some in statuses for status in some} == {"completed", "failed"}
+
+
+@pytest.mark.database
+async def test_calls_with_malformed_names_arguments_and_ids_each_get_a_result(world):
+    world.app.tool(name="echo", local=True)(lambda text="": text)
+    world.app.tool(name="silent", local=True)(lambda text="": " ")
+    world.app.tool(name="fails", local=True)(lambda text="": 1 / 0)
+    calls = [*(Call("echo", *pair) for pair in zip(ARGUMENTS, cycle(IDS))), *(Call(name, "{}") for name in NAMES[3:])]
+    await world.agent("a", calls, report, tools=["echo", "silent", "fails"])
+    assert len(heard(await world.run("a"))) == len(calls)
 
 
 def chat_call(id, name="t"):
@@ -103,14 +113,14 @@ def anthropic_pair(id):
         ("messages", [{"role": "user", "content": " "}], "non-whitespace"),
     ],
 )
-async def test_the_tests_provider_refuses_what_real_ones_refuse(provider, path, messages, problem):
+async def test_the_scripted_provider_rejects_what_real_providers_reject(provider, path, messages, problem):
     body = {"model": "m", "messages": [{"role": "user", "content": "go"}, *messages]}
     async with httpx2.AsyncClient(headers={"authorization": "Bearer k", "x-api-key": "k"}) as client:
         response = await client.post(f"{provider.url}/{path}", json=body)
     assert (response.status_code, problem in provider.invalid.pop()) == (400, True)
 
 
-async def test_a_name_that_starts_with_a_digit_is_offered_as_one_that_fits_and_either_can_be_called(world):
+async def test_a_tool_whose_name_starts_with_a_digit_is_renamed_and_can_be_called_by_either_name(world):
     world.app.tool(name="3d_print")(lambda query: "printed")
     await world.agent("2nd-opinion", "I agree.")
 
@@ -122,24 +132,33 @@ async def test_a_name_that_starts_with_a_digit_is_offered_as_one_that_fits_and_e
     assert heard(await world.run("a")) == ["printed", "I agree.", "I agree."]
 
 
-async def test_a_refused_message_is_not_sent_again_by_the_conversation_and_is_by_a_resume(world, protocol):
-    def step(request):
-        said = [message.text for message in request.messages if message.role == "user"]
-        if request.messages[-1].text == "Something bad.":
-            return call("search", query="Something bad.")
-        return reply(ending="refusal")(request) if "Something bad." in json.dumps(request.body) else json.dumps(said)
+def refuse_something_bad(request):
+    said = [message.text for message in request.messages if message.role == "user"]
+    if request.messages[-1].text == "Something bad.":
+        return call("search", query="Something bad.")
+    return reply(ending="refusal")(request) if "Something bad." in json.dumps(request.body) else json.dumps(said)
 
-    await world.agent("a", step, protocol=protocol)
+
+async def test_a_refused_message_is_left_out_of_the_conversations_later_runs(direct, protocol):
+    await direct.agent("a", refuse_something_bad, protocol=protocol)
+    await direct.run("a", "Hello.", conversation="c")
+    assert (await direct.run("a", "Something bad.", conversation="c")).error.reason == "refused"
+    said = json.loads((await direct.run("a", "Sorry.", conversation="c")).output)
+    assert said == ["Hello.", "[Left out, because the model refused it.]", "Sorry."]
+
+
+async def test_a_resume_sends_a_refused_message_again_and_the_next_run_does_not(world):
+    await world.agent("a", refuse_something_bad)
     await world.run("a", "Hello.", conversation="c")
     refused = await world.run("a", "Something bad.", conversation="c")
-    again = await (await world.app.runs.resume(refused.id)).result()
+    again = await world.resume(refused)
     assert (refused.error.reason, again.error.reason) == ("refused", "refused")
     said = json.loads((await world.run("a", "Sorry.", conversation="c")).output)
     assert said == ["Hello.", "[Left out, because the model refused it.]", "Sorry."]
 
 
 @pytest.mark.parametrize("digits", ["9" * 5000, "1e5000", f'"{"9" * 5000}"'], ids=["number", "exponent", "text"])
-async def test_a_huge_number_in_a_call_is_refused_and_every_list_still_shows(world, digits):
+async def test_a_huge_number_in_a_call_is_refused_and_the_transcript_can_still_be_read(world, digits):
     @world.app.tool(approval=True)
     def pay(amount: int): ...
 
@@ -161,9 +180,9 @@ async def test_a_huge_number_from_a_tool_fails_the_step_that_cannot_use_it(world
     assert (run.steps[1].error.code, "0" * 5000 in run.model_dump_json()) == ("invalid_arguments", True)
 
 
-async def test_a_reply_that_cannot_be_stored_fails_its_run(make_world):
-    world, model = await make_world(model_attempts=1), ScriptedModel()
+async def test_a_reply_that_cannot_be_stored_fails_its_run(make_direct):
+    direct, model = make_direct(model_attempts=1), ScriptedModel()
     model.script("huge", call("pay", amount=10**5000))
-    world.app.add_provider("scripted", model)
-    await world.app.agents.save(AgentDefinition(name="a", model="scripted:huge"))
-    assert (await world.run("a")).error.reason == "invalid_response"
+    direct.app.add_provider("scripted", model)
+    await direct.app.agents.save(AgentDefinition(name="a", model="scripted:huge"))
+    assert (await direct.run("a")).error.reason == "invalid_response"

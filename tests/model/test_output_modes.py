@@ -9,17 +9,17 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1
 MODELS = {"openai-chat": "local", "openai": "gpt-6.1-sol", "anthropic": "claude-sonnet-5-5"}
 
 
-def were_native(world):
-    return [request.schema is not None for request in world.provider.requests]
+def were_native(direct):
+    return [request.schema is not None for request in direct.provider.requests]
 
 
 @pytest.mark.parametrize(("mode", "is_native"), [("auto", True), ("native", True), ("prompted", False)])
-async def test_the_answer_is_validated_in_every_mode(world, protocol, mode, is_native):
+async def test_the_answer_is_validated_in_every_mode(direct, protocol, mode, is_native):
     fields = {"output_schema": SCHEMA, "output_mode": mode, "protocol": protocol, "model": MODELS[protocol]}
-    await world.agent("a", '{"n": 0}', '{"n": 1}', **fields)
-    run = await world.run("a")
-    assert (run.output, were_native(world)) == ({"n": 1}, [is_native] * 2)
-    assert (await world.app.runs.get(run.id).request()).output_mode == ("native" if is_native else "prompted")
+    await direct.agent("a", '{"n": 0}', '{"n": 1}', **fields)
+    run = await direct.run("a")
+    assert (run.output, were_native(direct)) == ({"n": 1}, [is_native] * 2)
+    assert (await direct.app.runs.get(run.id).request()).output_mode == ("native" if is_native else "prompted")
 
 
 @pytest.mark.parametrize(
@@ -31,35 +31,35 @@ async def test_the_answer_is_validated_in_every_mode(world, protocol, mode, is_n
         ({"type": "array", "items": SCHEMA}, '[{"n": 1}]'),
     ],
 )
-async def test_a_schema_that_providers_would_change_is_only_prompted(world, protocol, schema, answer):
-    await world.agent("a", answer, output_schema=schema, protocol=protocol, model=MODELS[protocol])
-    assert ((await world.run("a")).status, were_native(world)) == ("completed", [False])
+async def test_a_schema_that_providers_would_change_is_only_prompted(direct, protocol, schema, answer):
+    await direct.agent("a", answer, output_schema=schema, protocol=protocol, model=MODELS[protocol])
+    assert ((await direct.run("a")).status, were_native(direct)) == ("completed", [False])
 
 
 @pytest.mark.parametrize(("mode", "asked"), [("auto", [True, False, False]), ("native", [True, True])])
-async def test_a_provider_that_refuses_the_schema_is_asked_once(world, mode, asked):
+async def test_a_provider_that_refuses_the_schema_is_asked_once(direct, mode, asked):
     def answer(request):
         return fail(400)(request) if request.schema else '{"n": 1}'
 
-    await world.agent("a", answer, output_schema=SCHEMA, output_mode=mode)
-    assert [(await world.run("a")).status for _ in range(2)] == ["completed" if mode == "auto" else "failed"] * 2
-    assert were_native(world) == asked
+    await direct.agent("a", answer, output_schema=SCHEMA, output_mode=mode)
+    assert [(await direct.run("a")).status for _ in range(2)] == ["completed" if mode == "auto" else "failed"] * 2
+    assert were_native(direct) == asked
 
 
-async def test_a_models_last_attempt_is_without_the_schema(make_world):
-    world = await make_world(model_attempts=2)
-    await world.agent("a", lambda request: "" if request.schema else '{"n": 1}', output_schema=SCHEMA)
-    assert ((await world.run("a")).output, were_native(world)) == ({"n": 1}, [True, False])
+async def test_a_models_last_attempt_is_without_the_schema(make_direct):
+    direct = make_direct(model_attempts=2)
+    await direct.agent("a", lambda request: "" if request.schema else '{"n": 1}', output_schema=SCHEMA)
+    assert ((await direct.run("a")).output, were_native(direct)) == ({"n": 1}, [True, False])
 
 
-async def test_where_a_schema_would_keep_tools_from_being_called_it_is_enforced_only_after_a_misfit(world, protocol):
+async def test_a_schema_that_would_block_tool_calls_is_enforced_only_after_an_invalid_answer(direct, protocol):
     def like_a_local_server(request):
         return '{"n": 2}' if request.schema else "It is two." if request.results else call("count")
 
-    world.app.tool(name="count")(lambda: 2)
-    await world.agent(
+    counted = []
+    direct.tool("count", lambda: counted.append(2) or 2)
+    await direct.agent(
         "a", like_a_local_server, output_schema=SCHEMA, tools=["count"], protocol=protocol, model=MODELS[protocol]
     )
-    run = await world.run("a")
-    assert (run.output, were_native(world)) == ({"n": 2}, [False, False, True])
-    assert await world.kinds(run, "tool.completed") == ["tool.completed"]
+    run = await direct.run("a")
+    assert (run.output, were_native(direct), counted) == ({"n": 2}, [False, False, True], [2])

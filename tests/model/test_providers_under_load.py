@@ -11,13 +11,13 @@ from tests.support.waiting import eventually
 @pytest.mark.parametrize(
     ("status", "asked", "output"), [(503, ["a", "a", "b", "b", "c"], "From c."), (400, ["a"], None)]
 )
-async def test_a_fallback_is_used_once_a_models_retries_are_spent(make_world, status, asked, output):
-    world = await make_world(model_attempts=2)
-    world.provider.script("b", fail(429))
-    world.provider.script("c", "From c.")
-    await world.agent("a", fail(status), fallback_models=["openai-chat:b", "anthropic:has-no-key", "openai-chat:c"])
-    assert (await world.run("a")).output == output
-    assert [request.model for request in world.provider.requests] == asked
+async def test_a_fallback_is_used_once_a_models_attempts_are_used_up(make_direct, status, asked, output):
+    direct = make_direct(model_attempts=2)
+    direct.provider.script("b", fail(429))
+    direct.provider.script("c", "From c.")
+    await direct.agent("a", fail(status), fallback_models=["openai-chat:b", "anthropic:has-no-key", "openai-chat:c"])
+    assert (await direct.run("a")).output == output
+    assert [request.model for request in direct.provider.requests] == asked
 
 
 @pytest.mark.parametrize("backlog", ["one agent's", "one tenant's, of many agents"])
@@ -51,7 +51,7 @@ async def test_a_backlog_cannot_starve_live_traffic_at_a_limited_provider(world,
     assert {(await batch.result()).status for batch in batches} == {"completed"}
 
 
-async def test_a_place_is_not_lost_when_a_waiter_is_cancelled():
+async def test_a_slot_is_not_lost_when_a_waiter_is_cancelled():
     limit = FairSemaphore(1)
 
     async def visit():
@@ -62,13 +62,13 @@ async def test_a_place_is_not_lost_when_a_waiter_is_cancelled():
         early, late, last = (asyncio.create_task(visit()) for _ in range(3))
         await asyncio.sleep(0)
         early.cancel()
-    late.cancel()  # It has been granted the place, and has not run yet.
+    late.cancel()  # This task has been granted the slot, but has not run yet.
     await asyncio.wait_for(last, 30)
     assert limit._free == 1
 
 
-async def test_a_price_can_be_given_for_a_model_that_has_none(world):
-    world.app.add_price("openai-chat:a", input=2, output=10)
-    await world.agent("a", "done")
-    run = await world.run("a", budget={"max_cost": 1})
+async def test_a_price_can_be_given_for_a_model_that_has_none(direct):
+    direct.app.add_price("openai-chat:a", input=2, output=10)
+    await direct.agent("a", "done")
+    run = await direct.run("a", budget={"max_cost": 1})
     assert run.usage.cost == pytest.approx((2 * INPUT_TOKENS + 10 * OUTPUT_TOKENS) / 1e6)

@@ -4,6 +4,7 @@ import pytest
 
 from retinue import Retinue
 from retinue.testing import call
+from retinue_activities.requests.live_text import TextWriter
 from tests.support.provider import TOKENS, in_pieces
 from tests.support.waiting import eventually
 
@@ -24,6 +25,7 @@ async def until_text(events, text):
     raise AssertionError(seen)
 
 
+@pytest.mark.database
 async def test_a_watcher_elsewhere_gets_text_as_it_is_generated_and_can_pick_up_from_an_offset(world):
     gate = asyncio.Event()
     world.app.tool(name="look")(lambda: "seen")
@@ -42,7 +44,8 @@ async def test_a_watcher_elsewhere_gets_text_as_it_is_generated_and_can_pick_up_
     assert not any(b'"The tide "' in event.SerializeToString() for event in (await world.histories(run))[0].events)
 
 
-async def test_a_watcher_ends_with_exactly_the_final_answer_when_a_call_is_retried_halfway(world):
+async def test_a_watcher_ends_with_exactly_the_final_answer_when_a_call_is_retried_halfway(world, monkeypatch):
+    monkeypatch.setattr("retinue_activities.requests.attempts._OUTAGE_PAUSES", [0.01])
     gate = asyncio.Event()
     attempts = iter([in_pieces("A false ", gate.wait, ends=False), in_pieces("The true ", "answer.")])
     await world.agent("a", lambda request: next(attempts)(request))
@@ -54,10 +57,17 @@ async def test_a_watcher_ends_with_exactly_the_final_answer_when_a_call_is_retri
     assert (text_of(seen), (await handle.result()).output) == ("The true answer.",) * 2
 
 
-async def test_with_nobody_watching_the_text_is_written_once(world):
-    await world.agent("a", in_pieces("One ", lambda: asyncio.sleep(0.7), "piece."))
-    run = await (await world.start("a")).result()
-    assert [event.text for event in await world.events(run, "text.")] == ["One piece."]
+async def test_with_nobody_watching_the_text_is_written_once(direct, monkeypatch):
+    tried, write = asyncio.Event(), TextWriter._write
+
+    async def write_and_tell(writer, batch):
+        await write(writer, batch)
+        tried.set()
+
+    monkeypatch.setattr(TextWriter, "_write", write_and_tell)
+    await direct.agent("a", in_pieces("One ", tried.wait, "piece."))
+    run = await direct.run("a", stream=True)
+    assert [event.text for event in await direct.events(run, "text.")] == ["One piece."]
 
 
 @pytest.mark.parametrize("opt_out", [False, True])

@@ -40,13 +40,13 @@ async def test_the_third_bad_answer_fails_the_run_and_a_resume_asks_again(world)
 
 
 @pytest.mark.parametrize(("flags", "problem"), [("", "does not match"), ("(?a)", "takes too long")])
-async def test_a_near_miss_of_a_pattern_that_backtracks_is_a_misfit_and_stalls_no_other_run(world, flags, problem):
+async def test_a_near_miss_of_a_pattern_that_backtracks_is_invalid_and_stalls_no_other_run(direct, flags, problem):
     schema = {"type": "string", "pattern": flags + r"^(\w+\s?)*$"}
-    await world.agent("a", f'"{"a" * 100}!"', '"two words"', output_schema=schema)
-    await world.agent("healthy", '"fine"', output_schema=schema)
-    runs = await asyncio.gather(world.run("a"), world.run("healthy"))
+    await direct.agent("a", f'"{"a" * 100}!"', '"two words"', output_schema=schema)
+    await direct.agent("healthy", '"fine"', output_schema=schema)
+    runs = await asyncio.gather(direct.run("a"), direct.run("healthy"))
     assert [run.output for run in runs] == ["two words", "fine"]
-    assert problem in world.provider.requests_to("a")[1].input
+    assert problem in direct.provider.requests_to("a")[1].input
 
 
 async def test_output_type_gives_an_instance_and_wins_over_the_definition(world):
@@ -123,11 +123,11 @@ async def test_a_caller_reads_a_structured_answer_as_json(world, mode):
     assert heard(await world.run("caller")) == ['{"n": 3}']
 
 
-async def test_a_ref_is_never_fetched(world, monkeypatch):
+async def test_a_ref_is_never_fetched(direct, monkeypatch):
     fetched = []
     monkeypatch.setattr("urllib.request.urlopen", lambda *args, **options: fetched.append(args))
-    schema = {"properties": {"n": {"$ref": f"{world.provider.url}/schema"}}}
-    assert "nothing is ever fetched" in await refused("invalid_field", world.agent("a", "{}", output_schema=schema))
+    schema = {"properties": {"n": {"$ref": f"{direct.provider.url}/schema"}}}
+    assert "nothing is ever fetched" in await refused("invalid_field", direct.agent("a", "{}", output_schema=schema))
     assert ("leads nowhere" in mismatch(schema, {"n": 1}), fetched) == (True, [])
 
 

@@ -1,65 +1,38 @@
 """What each provider is sent after a tool call. A reasoning model needs its own reasoning back, unchanged."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from retinue import AgentDefinition, ToolError
-from tests.support.protocols import anthropic, chat
-from tests.support.protocols import responses as responses_api
+from retinue import AgentDefinition, ModelBinding, ToolError
 from tests.support.protocols.streams import as_stream
-from tests.support.waiting import eventually
+from tests.support.provider import raw
 
 
 @pytest.fixture(params=["whole", "streamed"])
-def exchange(world, monkeypatch, request):
-    """Runs an agent against two canned responses, and returns the second request."""
-    requests, responses = [], []
+def exchange(direct, monkeypatch, request):
+    """Runs an agent against two canned responses, and returns the body of the second request."""
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "test-key")
+    stream = request.param == "streamed"
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
-            self.send_response(200)
-            response, streams = responses[len(requests) - 1], requests[-1].get("stream")
-            self.send_header("content-type", "text/event-stream" if streams else "application/json")
-            self.end_headers()
-            self.wfile.write(as_stream(response) if streams else json.dumps(response).encode())
-
-    @world.app.tool(approval=lambda ctx, args: args["port"] == "Oslo")
     def tide(port: str):
+        direct.clear_caches()  # The next turn then reads the first response back from the database.
         if port != "Oslo":
             raise ToolError("No such port.")
         return "High."
 
     async def exchange(model, *canned):
-        responses.extend(canned)
-        await world.app.agents.save(AgentDefinition(name="a", model=model, instructions="Be brief.", tools=["tide"]))
-        async with world.worker():
-            handle = await world.start("a", "Tides?", stream=request.param == "streamed")
-            [approval] = await world.pending(handle)
-            await eventually(lambda: world.kinds(handle, "tool.failed"))  # Or the worker's stop could interrupt it.
-        async with world.worker():  # A new one, so that the first response comes back from the database.
-            await world.app.approvals.approve(approval.id)
-            run = await handle.result()
+        steps = [
+            raw([as_stream(one)]) if stream else raw([json.dumps(one).encode()], "application/json") for one in canned
+        ]
+        direct.provider.script(ModelBinding.model_validate(model).model, *steps)
+        direct.tool("tide", tide)
+        await direct.app.agents.save(AgentDefinition(name="a", model=model, instructions="Be brief.", tools=["tide"]))
+        run = await direct.run("a", "Tides?", stream=stream)
         assert run.output == "Done.", run.error
-        protocol = responses_api if "input" in requests[1] else anthropic if "system" in requests[1] else chat
-        protocol.read(requests[1])
-        return requests[1]
+        return direct.provider.requests[1].body
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for provider in ("OPENAI", "ANTHROPIC"):
-            monkeypatch.setenv(f"{provider}_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-            monkeypatch.setenv(f"{provider}_API_KEY", "test-key")
-        yield exchange
-        server.shutdown()
-
-
-@pytest.fixture
-async def world(make_world):
-    return await make_world(worker=False)
+    return exchange
 
 
 async def test_openai_responses_gets_its_reasoning_item_before_each_call_and_an_output_for_each(exchange):
@@ -115,7 +88,6 @@ async def test_openai_responses_gets_its_reasoning_item_before_each_call_and_an_
     assert (failed["call_id"], "No such port." in failed["output"]) == ("call_Bern", True)
 
 
-@pytest.mark.slow
 async def test_openai_chat_gets_a_tool_message_for_each_call_right_after_the_calls(exchange):
     def response(message, finish_reason):
         choices = [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish_reason}]

@@ -1,6 +1,6 @@
-"""No provider's client retries by itself, or reads without end.
+"""No provider's client retries by itself, or reads a response of unlimited size.
 
-These need every extra, so they have an environment of their own.
+These tests need every provider's SDK, so they run in an environment of their own.
 """
 
 import os
@@ -21,7 +21,7 @@ from retinue_activities.requests import model_requests
 from retinue_activities.requests.failures import failure_of_error
 from retinue_registry.common.limits import MESSAGE_BYTES
 
-# By provider: the variables for its endpoint and its key.
+# For each provider, the environment variables that set its endpoint and its key.
 VARIABLES = {
     "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
     "azure": ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY"),
@@ -100,12 +100,12 @@ def huggingface(url, name):
 
 
 @pytest.mark.parametrize("factory", [mistral, huggingface])
-async def test_so_does_one_that_has_no_variable_for_its_endpoint(factory, outage):
+async def test_a_provider_with_no_variable_for_its_endpoint_sends_one_request(factory, outage):
     (providers := Providers()).add("own", partial(factory, outage.url))
     assert (await reason_of_one_request(providers, "own"), outage.requests) == ("unavailable", 1)
 
 
-async def test_so_does_xai_over_grpc(monkeypatch):
+async def test_xai_sends_one_request_over_grpc(monkeypatch):
     requests = []
 
     def refuse(request, context):

@@ -37,7 +37,7 @@ class Request(Prompt):
 
     @property
     def file_texts(self):
-        """The notes on the files, and the text files' content."""
+        """Return the descriptions of the request's files, and the content of its text files."""
         return [part for message in self.messages for part in message.files if isinstance(part, str)]
 
     def results_of_turn(self, turn):
@@ -63,7 +63,7 @@ class HttpError(Exception):
 
 @dataclass
 class Pieces(Exception):
-    """Raised by a step, to stream its text piece by piece. A function among the pieces is awaited there."""
+    """Raised by a step, to stream its text piece by piece. A piece that is a function is awaited instead."""
 
     pieces: tuple
     ends: bool
@@ -78,7 +78,7 @@ def in_pieces(*pieces, ends=True):
 
 @dataclass
 class Raw(Exception):
-    """Raised by a step, to answer with these chunks of bytes, which need not end."""
+    """Raised by a step, to answer with these chunks of bytes. The iterable may be endless."""
 
     chunks: Iterable[bytes]
     headers: dict
@@ -123,12 +123,12 @@ class Provider:
         self.requests = []
         self.aborted = []
         self.invalid = []
-        """What was wrong with each request that was refused as malformed."""
+        """The problem with each request that was rejected as malformed."""
         self.overflows = 0
         self.damaged = 0
-        """How many requests were refused for a file that is not what its type says."""
+        """How many requests were refused because a file's content did not match its media type."""
         self.windows = {}
-        """By model: the size in bytes past which a request is refused as too long."""
+        """For each model, the size in bytes above which a request is rejected as too long."""
         self._scripts = {}
         self._connections = set()
 

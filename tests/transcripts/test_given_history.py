@@ -1,5 +1,7 @@
 """`history=`, for callers that keep a conversation themselves."""
 
+import pytest
+
 from retinue.testing import call
 from tests.support.provider import hang
 from tests.support.refusals import refused
@@ -12,9 +14,16 @@ def said(request):
     return " | ".join(message.text or "a call" for message in request.messages)
 
 
-async def test_a_run_its_resume_and_its_case_begin_with_the_history(make_world, protocol):
+async def test_a_run_starts_with_the_history(direct, protocol):
+    await direct.agent("a", said, protocol=protocol)
+    run = await direct.run("a", "Tides?", history=HISTORY)
+    assert run.output == "(The conversation begins.) | Welcome. | I am in Oslo. | Tides?"
+
+
+@pytest.mark.database
+async def test_a_runs_resume_and_its_eval_case_start_with_the_history(make_world):
     world = await make_world(worker=False)
-    await world.agent("a", said, protocol=protocol)
+    await world.agent("a", said)
     handle = await world.start("a", "Tides?", history=HISTORY)
     await handle.cancel()
     async with world.worker():
@@ -23,19 +32,19 @@ async def test_a_run_its_resume_and_its_case_begin_with_the_history(make_world, 
         assert [case.changed for case in (await world.app.eval("a", from_runs=1)).cases] == [False]
 
 
-async def test_a_transcript_can_be_a_history(world, protocol):
-    world.app.tool(name="look")(lambda: "seen")
-    await world.agent("a", call("look"), said, tools=["look"], protocol=protocol)
-    first = await world.run("a")
-    second = await world.run("a", "More.", history=await world.app.runs.get(first.id).transcript())
+async def test_a_transcript_can_be_a_history(direct, protocol):
+    direct.tool("look", lambda: "seen")
+    await direct.agent("a", call("look"), said, tools=["look"], protocol=protocol)
+    first = await direct.run("a")
+    second = await direct.run("a", "More.", history=await direct.app.runs.get(first.id).transcript())
     assert second.output == f"go | a call | seen | {first.output} | More."
 
 
-async def test_calls_and_results_that_do_not_pair_up_are_mended(world):
+async def test_calls_and_results_that_do_not_pair_up_are_fixed(direct):
     calls = [{"id": id, "name": "look", "args": {}} for id in "ab"]
     results = [{"role": "tool", "text": id, "tool_call_id": id} for id in "cb"]
-    await world.agent("a", said)
-    run = await world.run("a", history=[HISTORY[1], {"role": "assistant", "text": "", "tool_calls": calls}, *results])
+    await direct.agent("a", said)
+    run = await direct.run("a", history=[HISTORY[1], {"role": "assistant", "text": "", "tool_calls": calls}, *results])
     assert run.output == "I am in Oslo. | a call | (Its result is not known.) | b | go"
 
 

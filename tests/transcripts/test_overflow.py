@@ -12,40 +12,40 @@ def questions(request):
     return json.dumps([message.text[:9] for message in request.messages if message.role == "user"])
 
 
-async def test_a_conversation_that_outgrows_the_window_is_trimmed_and_later_runs_start_from_that(world, protocol):
-    world.provider.windows["a"] = WINDOW
-    await world.agent("a", questions, protocol=protocol)
-    runs = [await world.run("a", f"Message {number} {'x' * 2500}", conversation="c") for number in range(7)]
+async def test_a_conversation_that_outgrows_the_window_is_trimmed_and_later_runs_reuse_the_limit(direct, protocol):
+    direct.provider.windows["a"] = WINDOW
+    await direct.agent("a", questions, protocol=protocol)
+    runs = [await direct.run("a", f"Message {number} {'x' * 2500}", conversation="c") for number in range(7)]
 
     assert json.loads(runs[-1].output) == ["Message 4", "Message 5", "Message 6"]
-    assert [len(await world.events(run, "history.trimmed")) for run in runs] == [0, 0, 0, 0, 1, 1, 1]
-    assert world.provider.overflows == 1
-    assert len(await world.app.runs.get(runs[-1].id).transcript()) == 14
+    assert [len(await direct.events(run, "history.trimmed")) for run in runs] == [0, 0, 0, 0, 1, 1, 1]
+    assert direct.provider.overflows == 1
+    assert len(await direct.app.runs.get(runs[-1].id).transcript()) == 14
 
 
-async def test_a_window_that_one_error_narrowed_grows_back(world):
-    await world.agent("a", lambda request: (fail(413) if len(world.provider.requests) == 3 else questions)(request))
-    runs = [await world.run("a", f"Message {number}", conversation="c") for number in range(4)]
+async def test_a_window_that_one_error_narrowed_grows_back(direct):
+    await direct.agent("a", lambda request: (fail(413) if len(direct.provider.requests) == 3 else questions)(request))
+    runs = [await direct.run("a", f"Message {number}", conversation="c") for number in range(4)]
     assert [len(json.loads(run.output)) for run in runs] == [1, 2, 1, 4]
 
 
-async def test_a_message_that_cannot_fit_fails_its_run_and_the_next_keeps_what_came_before(world, protocol):
-    world.provider.windows["a"] = WINDOW
-    await world.agent("a", questions, protocol=protocol)
-    await world.run("a", "Hello.", conversation="c")
+async def test_a_message_that_cannot_fit_fails_its_run_and_the_next_keeps_what_came_before(direct, protocol):
+    direct.provider.windows["a"] = WINDOW
+    await direct.agent("a", questions, protocol=protocol)
+    await direct.run("a", "Hello.", conversation="c")
 
-    error = (await world.run("a", "x" * 100_000, conversation="c")).error
+    error = (await direct.run("a", "x" * 100_000, conversation="c")).error
     assert (error.code, error.reason, "Shorten the input" in error.message) == ("model_error", "context_overflow", True)
-    assert json.loads((await world.run("a", "Sorry.", conversation="c")).output) == ["Hello.", "[Left out", "Sorry."]
+    assert json.loads((await direct.run("a", "Sorry.", conversation="c")).output) == ["Hello.", "[Left out", "Sorry."]
 
 
-async def test_a_result_that_cannot_fit_fails_its_run_and_the_next_works(world, protocol):
-    world.provider.windows["a"] = WINDOW
-    world.app.tool(name="dump")(lambda: "x" * 100_000)
-    await world.agent("a", call("dump"), lambda request: request.results[0], tools=["dump"], protocol=protocol)
+async def test_a_result_that_cannot_fit_fails_its_run_and_the_next_works(direct, protocol):
+    direct.provider.windows["a"] = WINDOW
+    direct.tool("dump", lambda: "x" * 100_000)
+    await direct.agent("a", call("dump"), lambda request: request.results[0], tools=["dump"], protocol=protocol)
 
-    assert (await world.run("a", conversation="c")).error.reason == "context_overflow"
-    assert "too long" in (await world.run("a", "And now?", conversation="c")).output
+    assert (await direct.run("a", conversation="c")).error.reason == "context_overflow"
+    assert "too long" in (await direct.run("a", "And now?", conversation="c")).output
 
 
 async def test_a_long_run_keeps_its_question_and_its_latest_turns(world):
@@ -55,13 +55,13 @@ async def test_a_long_run_keeps_its_question_and_its_latest_turns(world):
     assert (await world.run("a", "Read it all.")).output == "Read it all."
 
 
-async def test_what_cannot_fit_goes_whole_to_a_fallback(world):
-    world.provider.script("large", questions)
+async def test_a_history_that_cannot_fit_goes_untrimmed_to_a_fallback(direct):
+    direct.provider.script("large", questions)
     overflow = fail(400, {"type": "exceed_context_size_error"})
-    await world.agent(
+    await direct.agent(
         "a",
         lambda request: overflow(request) if request.turn > 1 or len(request.input) > 9 else "Hi.",
         fallback_models=["openai-chat:large"],
     )
-    await world.run("a", "Hello.", conversation="c")
-    assert json.loads((await world.run("a", "x" * 1000, conversation="c")).output) == ["Hello.", "x" * 9]
+    await direct.run("a", "Hello.", conversation="c")
+    assert json.loads((await direct.run("a", "x" * 1000, conversation="c")).output) == ["Hello.", "x" * 9]

@@ -1,4 +1,4 @@
-"""`overflow: summarize`."""
+"""With `overflow: summarize`, a model writes a summary of the messages that exceed the history limit."""
 
 import asyncio
 import re
@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 
 
 def span(request):
-    """A summary that says which numbered messages it stands for."""
+    """Answer with a summary that names the first and the last of the numbered messages that it covers."""
     numbers = [int(number) for number in re.findall(r"#(\d+)", request.input)]
     return f"Summary of #{min(numbers)} to #{max(numbers)}."
 
@@ -30,22 +30,22 @@ def texts(request):
     return [message.text or "" for message in request.messages]
 
 
-def times_summarized(world):
-    return Counter(n for one in world.provider.requests_to("scribe") for n in re.findall(r"user: #(\d+)", one.input))
+def times_summarized(runner):
+    return Counter(n for one in runner.provider.requests_to("scribe") for n in re.findall(r"user: #(\d+)", one.input))
 
 
-async def talk(world, numbers):
-    return [await world.run("a", f"#{number} {'word ' * 10}", conversation="c") for number in numbers]
+async def talk(runner, numbers):
+    return [await runner.run("a", f"#{number} {'word ' * 10}", conversation="c") for number in numbers]
 
 
-@pytest.mark.slow
+@pytest.mark.database
 @pytest.mark.parametrize("size", [{"tokens": 200}, {"messages": 12}], ids=str)
-async def test_requests_stay_under_the_limit_lose_nothing_and_keep_their_start(make_world, size):
-    world = await make_world(encryption_keys=[Fernet.generate_key().decode()])
-    world.provider.script("scribe", span)
-    await world.agent("a", "Noted.", history_limit=limit(**size))
-    runs = await talk(world, range(20))
-    sent, made = list(map(texts, world.provider.requests_to("a"))), len(world.provider.requests_to("scribe"))
+async def test_requests_stay_under_the_limit_lose_nothing_and_keep_their_start(make_direct, size):
+    direct = make_direct(encryption_keys=[Fernet.generate_key().decode()])
+    direct.provider.script("scribe", span)
+    await direct.agent("a", "Noted.", history_limit=limit(**size))
+    runs = await talk(direct, range(20))
+    sent, made = list(map(texts, direct.provider.requests_to("a"))), len(direct.provider.requests_to("scribe"))
     for number, messages in enumerate(sent):
         assert len("".join(messages)) <= 3 * size.get("tokens", 1000)
         assert len(messages) <= size.get("messages", 100) + 1
@@ -53,42 +53,42 @@ async def test_requests_stay_under_the_limit_lose_nothing_and_keep_their_start(m
         asked = [int(text.split()[0][1:]) for text in messages if text.startswith("#")]
         assert asked == list(range(int(summarized[1]) + 1 if summarized else 0, number + 1))
     assert 2 <= made == sum(later[: len(earlier)] != earlier for earlier, later in pairwise(sent)) <= 6
-    assert set(times_summarized(world).values()) == {1}
+    assert set(times_summarized(direct).values()) == {1}
     assert sum(run.usage.input_tokens + run.usage.output_tokens for run in runs) == (20 + made) * TOKENS
-    assert [kind for run in runs for kind in await world.kinds(run, "history.")] == ["history.summarized"] * made
+    assert [kind for run in runs for kind in await direct.kinds(run, "history.")] == ["history.summarized"] * made
     for run, messages in zip(runs, sent, strict=True):
-        assert [one.text for one in (await world.app.runs.get(run.id).request()).messages] == messages
-    assert len(await world.app.runs.get(runs[-1].id).transcript()) == 40
-    assert "Summary of" not in repr(await dump(world.app))
-    await world.app.runs.prune(0)
-    assert (await dump(world.app))["retinue_summaries"] == []
+        assert [one.text for one in (await direct.app.runs.get(run.id).request()).messages] == messages
+    assert len(await direct.app.runs.get(runs[-1].id).transcript()) == 40
+    assert "Summary of" not in repr(await dump(direct.app))
+    await direct.app.runs.prune(0)
+    assert (await dump(direct.app))["retinue_summaries"] == []
 
 
-async def test_within_one_long_run_the_question_stays_and_no_call_is_split_from_its_result(world, protocol):
+async def test_within_one_long_run_the_question_stays_and_no_call_is_split_from_its_result(direct, protocol):
     turns = count()
-    world.app.tool(name="echo", local=True)(lambda value: value)
-    world.provider.script("scribe", span)
+    direct.tool("echo", lambda value: value)
+    direct.provider.script("scribe", span)
 
     def work(request):
         return [call("echo", value=f"#{turn}")] * 2 if (turn := next(turns)) < 12 else "Done."
 
-    await world.agent("a", work, tools=["echo"], history_limit=limit(messages=7), protocol=protocol)
-    assert (await world.run("a", "The task.")).output == "Done."
-    assert {request.input for request in world.provider.requests_to("a")} == {"The task."}
-    assert "Summary of #0 to #" in texts(world.provider.requests_to("a")[-1])[0]
+    await direct.agent("a", work, tools=["echo"], history_limit=limit(messages=7), protocol=protocol)
+    assert (await direct.run("a", "The task.")).output == "Done."
+    assert {request.input for request in direct.provider.requests_to("a")} == {"The task."}
+    assert "Summary of #0 to #" in texts(direct.provider.requests_to("a")[-1])[0]
 
 
 @pytest.mark.parametrize(
     "failure", [fail(500), fail(400), " ", reply("The us", ending="length")], ids=["down", "refused", "blank", "cut"]
 )
-async def test_a_turn_with_no_summary_is_trimmed_and_the_next_one_makes_up_for_it(world, failure):
-    world.provider.script("scribe", failure)
-    await world.agent("a", "Noted.", history_limit=limit(messages=4))
-    runs = await talk(world, range(4))
-    assert (runs[-1].output, await world.kinds(runs[-1], "history.")) == ("Noted.", ["history.trimmed"])
-    world.provider.script("scribe", span)
-    await talk(world, [4])
-    assert "Summary of #0 to #3" in texts(world.provider.requests_to("a")[-1])[0]
+async def test_a_turn_with_no_summary_is_trimmed_and_the_next_turn_makes_the_summary(direct, failure):
+    direct.provider.script("scribe", failure)
+    await direct.agent("a", "Noted.", history_limit=limit(messages=4))
+    runs = await talk(direct, range(4))
+    assert (runs[-1].output, await direct.kinds(runs[-1], "history.")) == ("Noted.", ["history.trimmed"])
+    direct.provider.script("scribe", span)
+    await talk(direct, [4])
+    assert "Summary of #0 to #3" in texts(direct.provider.requests_to("a")[-1])[0]
 
 
 async def test_a_summary_is_not_made_again_by_the_worker_that_takes_over(make_world):

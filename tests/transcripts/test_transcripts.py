@@ -1,14 +1,12 @@
-"""The transcript lives in SQL, so history stays small whatever is said and however long it goes on."""
+"""The transcript is in the database, so Temporal's history stays small however long the messages or the run are."""
 
 import json
 
 import pytest
 
 from retinue.testing import call
-from tests.support.provider import TOKENS, hang
+from tests.support.provider import TOKENS
 from tests.support.scripts import heard, report, start, task
-
-TOOL_MODE = {"call_mode": "tool"}
 
 
 def size(histories):
@@ -43,6 +41,7 @@ async def test_text_larger_than_a_temporal_payload_passes_through_every_step_by_
     assert size([*await world.histories(run), *await world.histories(run.children[0])]) < 60_000
 
 
+@pytest.mark.database
 async def test_text_that_is_awkward_to_store_does_not_fail_a_run(world):
     world.app.tool(name="echo")(lambda text: f"{text} \x00 \udc80")
     await world.agent("a", call("echo", text="\x00"), lambda request: f"{request.results[0]} \ud800", tools=["echo"])
@@ -77,9 +76,13 @@ async def test_a_long_run_continues_as_new_with_its_transcript_tasks_and_spend(w
 
 
 @pytest.mark.slow
-async def test_a_callee_that_continues_as_new_keeps_its_deadline_and_its_caller(world):
-    await world.agent("callee", [call("nothing")], *[call("nothing")] * 40, hang)
-    await world.caller("caller", "callee", child_deadline="15s")
+async def test_a_callee_that_continues_as_new_keeps_its_deadline_and_its_caller(world, clock):
+    def pass_the_deadline(request):
+        clock.advance(hours=2)
+        return call("nothing")
+
+    await world.agent("callee", *[call("nothing")] * 40, pass_the_deadline, "Too late.")
+    await world.caller("caller", "callee", child_deadline="1h", wait_timeout="3h")
     run = await world.run("caller")
     assert "stopped at its child_deadline" in heard(run)[0]
     deadlines = [

@@ -10,7 +10,7 @@ from tests.support.protocols.conversation import INPUT_TOKENS, OUTPUT_TOKENS, Co
 MOST_BYTES = 32_000_000
 OVERFLOW = {"type": "invalid_request_error", "message": "prompt is too long: 200001 tokens > 200000 maximum"}
 
-# A request that fails half way has no stop reason. The nearest to it is a turn that the provider paused.
+# Anthropic has no stop reason for a request that fails halfway. The closest reason is `pause_turn`.
 _STOP_REASONS = {"length": "max_tokens", "error": "pause_turn", "filter": "refusal", "refusal": "refusal"}
 
 
@@ -77,7 +77,7 @@ def write(model, reply):
 
 
 def _input(args):
-    """The provider parses a call's arguments itself, and gives an empty object for those that were cut off."""
+    """Parse a call's arguments as Anthropic does, which gives an empty object if the arguments were cut off."""
     with suppress(ValueError):
         if isinstance(value := json.loads(args), dict):
             return value

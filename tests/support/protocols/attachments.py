@@ -24,7 +24,7 @@ class Attachment(NamedTuple):
 
 
 def attachment(kind, media_type, encoded, most_bytes):
-    """`kind` is `image` or `application`. The limit is on the encoded size."""
+    """Check and decode a Base64 file. `kind` is `image` or `application`, and `most_bytes` limits the encoded size."""
     require(media_type in _SIGNATURES and media_type.startswith(kind), f"Unsupported type: {media_type}")
     require(0 < len(encoded) <= most_bytes, f"A file is empty, or exceeds {most_bytes} bytes")
     return Attachment(media_type, base64.b64decode(encoded, validate=True))
@@ -36,7 +36,7 @@ def from_data_url(kind, url):
 
 
 def check_closed(schema, *, all_required):
-    """In a schema that is to be enforced, every object is closed."""
+    """Require every object in a schema to forbid extra properties, as providers do before they enforce a schema."""
     if isinstance(schema, dict) and schema.get("type") == "object":
         require(schema.get("additionalProperties") is False, "additionalProperties must be false")
         is_complete = set(schema.get("required", ())) == set(schema.get("properties", ()))

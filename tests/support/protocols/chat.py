@@ -72,7 +72,7 @@ def error(fields):
 
 
 def piece(model, text):
-    """One event of a stream that is sent piece by piece."""
+    """Return the server-sent event that carries one piece of a streamed text."""
     return _chunk(model, {"content": text})
 
 

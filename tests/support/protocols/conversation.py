@@ -1,4 +1,4 @@
-"""A request and a reply in no provider's own shape, and the rules that all providers hold a request to."""
+"""A request and a reply in a form that is common to all providers, and the rules that every request must follow."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from retinue.testing import Call
 INPUT_TOKENS, OUTPUT_TOKENS = 70, 30
 
 # Gemini's rule for the first character, on top of OpenAI's and Anthropic's for the rest.
-_OFFERED_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_DEFINED_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _CALLED_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -21,7 +21,7 @@ class Message:
     answers: str | None = None
     """The id of the call that a `tool` message answers."""
     files: list = field(default_factory=list)
-    """Its parts, if it has any but one text: each a text or an `Attachment`."""
+    """The message's parts, each a text or an `Attachment`. It is empty if the message is a single plain text."""
 
     @classmethod
     def of_user(cls, parts):
@@ -34,14 +34,14 @@ class Conversation:
     instructions: str
     messages: list[Message]
     tools: list[tuple[str, str | None]]
-    """The name and description of each tool on offer."""
+    """The name and description of each tool that the request defines."""
     schema: dict | None = None
-    """The one that the provider is to enforce."""
+    """The output schema that the provider is asked to enforce."""
 
 
 @dataclass
 class Reply(Exception):
-    """What the model says. A step raises one for what text or calls alone cannot express."""
+    """A model's reply. A script's step raises it to give reasoning or a finish reason as well as text or calls."""
 
     text: str | None = None
     calls: list[Call] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Reply(Exception):
 
 
 class InvalidRequest(Exception):
-    """The provider would answer 400."""
+    """Raised for a request that a real provider would reject with status 400."""
 
 
 def require(condition, problem):
@@ -61,7 +61,7 @@ def require(condition, problem):
 
 def check(conversation, id_pattern):
     names = [name for name, _ in conversation.tools]
-    require(all(map(_OFFERED_NAME.fullmatch, names)), f"Invalid tool name in {names}")
+    require(all(map(_DEFINED_NAME.fullmatch, names)), f"Invalid tool name in {names}")
     require(len(set(names)) == len(names), "Tool names must be unique")
     require(conversation.messages and conversation.messages[0].role == "user", "The first message must be the user's")
     require(conversation.messages[-1].role != "assistant", "The last message must not be the assistant's")

@@ -1,4 +1,4 @@
-"""A provider's whole response, as the server-sent events that would carry it."""
+"""Converts a provider's complete response into the server-sent events that would stream it."""
 
 import json
 
