@@ -1,4 +1,4 @@
-"""Each worker's loop that delivers the outbox's events to the app's hooks. No run waits for it."""
+"""The loop on each worker that delivers the outbox's events to the app's hooks. Runs never wait for a hook."""
 
 import asyncio
 import time
@@ -19,16 +19,19 @@ from retinue_registry.store.sql.tables import DeliveryRow
 from retinue_registry.store.tree import hook_outbox, views
 
 _POLL_SECONDS = 0.5
-_TIDY_SECONDS = 30
+_CLEANUP_SECONDS = 30
 _CALLS_PER_HOOK = 50
 _HOOK_TIMEOUT = timedelta(seconds=30)
 _LONGEST_BACKOFF = timedelta(hours=1)
-_ATTEMPTS = 36  # About a day.
+_ATTEMPTS = 36  # With the backoff, the attempts last about a day.
 
 
 @dataclass(frozen=True)
-class _Lane:
-    """One hook, and its deliveries. A call that has timed out keeps its place until it ends, as it holds a thread."""
+class _HookCalls:
+    """One hook and its deliveries in progress.
+
+    A call that has timed out keeps its slot until it really ends, because it may still hold a thread.
+    """
 
     kind: str
     name: str
@@ -36,7 +39,7 @@ class _Lane:
     deliveries: set[asyncio.Task[None]] = field(default_factory=set)
 
     @property
-    def room(self) -> int:
+    def free_slots(self) -> int:
         return _CALLS_PER_HOOK - len(self.deliveries)
 
 
@@ -45,52 +48,63 @@ class HookDispatcher:
         self._installation = installation
         self._database = installation.database
         self._hooks = dict(installation.hooks.by_kind)
-        self._lanes = [_Lane(kind, *named) for kind, hooks in self._hooks.items() for named in hooks.items()]
+        self._hook_calls = [_HookCalls(kind, *named) for kind, hooks in self._hooks.items() for named in hooks.items()]
         self._task_queue = task_queue
         self._deps = deps
 
     async def run(self) -> None:
-        tidy_at = 0.0
+        """Deliver events until cancelled, and periodically delete the events for which this worker has no hook."""
+        cleanup_at = 0.0
         while True:
             with logging_failure("Calling hooks"):
                 await self._dispatch()
-                if tidy_at <= time.monotonic():
+                if cleanup_at <= time.monotonic():
                     has_more = await self._database.write(hook_outbox.remove_unwanted, self._task_queue, self._hooks)
-                    tidy_at = time.monotonic() + (0 if has_more else _TIDY_SECONDS)
+                    cleanup_at = time.monotonic() + (0 if has_more else _CLEANUP_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def drain(self, grace: timedelta) -> None:
-        """Deliver one last round, for a worker that lasts only as long as one run. What is left waits for the next."""
+        """Deliver the events that are due now, and wait up to `grace` for the hooks to return.
+
+        This is for a worker that lives only as long as one run. Undelivered events wait for the next worker.
+        """
         with logging_failure("Calling hooks"):
             await self._dispatch()
-        if deliveries := [delivery for lane in self._lanes for delivery in lane.deliveries]:
+        if deliveries := [delivery for calls in self._hook_calls for delivery in calls.deliveries]:
             await asyncio.wait(deliveries, timeout=grace.total_seconds())
         for delivery in deliveries:
             delivery.cancel()
 
     async def _dispatch(self) -> None:
-        if len(self._lanes) > 0 and await self._database.read(hook_outbox.has_events, self._task_queue, self._hooks):
+        """Turn new events into deliveries, and start as many due deliveries as each hook has free slots."""
+        if len(self._hook_calls) > 0 and await self._database.read(
+            hook_outbox.has_events, self._task_queue, self._hooks
+        ):
             await self._database.write(hook_outbox.fan_out, self._task_queue, self._hooks)
-        for lane in self._lanes:
-            for entry in await self._database.read(hook_outbox.due, self._task_queue, lane.kind, lane.name, lane.room):
-                lane.deliveries.add(delivery := user_code.detach(self._deliver(lane, entry)))
-                delivery.add_done_callback(lane.deliveries.discard)
+        for calls in self._hook_calls:
+            for entry in await self._database.read(
+                hook_outbox.due, self._task_queue, calls.kind, calls.name, calls.free_slots
+            ):
+                calls.deliveries.add(delivery := user_code.detach(self._deliver(calls, entry)))
+                delivery.add_done_callback(calls.deliveries.discard)
 
-    async def _deliver(self, lane: _Lane, entry: DeliveryRow) -> None:
+    async def _deliver(self, calls: _HookCalls, entry: DeliveryRow) -> None:
+        """Lease a delivery, call its hook, and record the result. Return only once the hook's call has ended."""
         with logging_failure("Calling hooks"):
             if not await self._database.write(hook_outbox.lease, entry, 2 * _HOOK_TIMEOUT):
                 return
-            call = user_code.detach(self._call(lane.hook, entry))
+            call = user_code.detach(self._call(calls.hook, entry))
             try:
-                await self._record(entry, await _succeeds(lane, call))
+                await self._record_result(entry, await _succeeds(calls, call))
             finally:
                 call.cancel()
             await asyncio.wait([call])
 
     async def _call(self, hook: Hook, entry: DeliveryRow) -> None:
-        await user_code.call(hook, await self._database.read(self._event, entry))
+        await user_code.call(hook, await self._database.read(self._build_event, entry))
 
-    async def _record(self, entry: DeliveryRow, succeeded: bool) -> None:
+    async def _record_result(self, entry: DeliveryRow, succeeded: bool) -> None:
+        """Delete a delivery that succeeded or has no attempts left. Otherwise schedule its retry, with backoff."""
         if not succeeded and entry.attempts + 1 < _ATTEMPTS:
             delay = min(timedelta(seconds=2**entry.attempts), _LONGEST_BACKOFF)
             return await self._database.write(hook_outbox.postpone, entry, delay)
@@ -98,7 +112,8 @@ class HookDispatcher:
             logger.error("Gave up on the %s event %r.", entry.kind, entry.run_id or entry.event_id)
         return await self._database.write(hook_outbox.remove, entry)
 
-    def _event(self, session: Session, entry: DeliveryRow) -> HookEvent:
+    def _build_event(self, session: Session, entry: DeliveryRow) -> HookEvent:
+        """Build the `HookEvent` for a delivery. The event's run or approval is read as it is now."""
         links, event_id = self._installation.links(), entry.event_id
         if entry.approval_id:
             approval = inbox.get(session, entry.approval_id, links)
@@ -114,13 +129,14 @@ class HookDispatcher:
         return HookEvent(event_id, entry.kind, entry.time, run, None, run.url, self._deps)
 
 
-async def _succeeds(lane: _Lane, call: asyncio.Task[None]) -> bool:
+async def _succeeds(calls: _HookCalls, call: asyncio.Task[None]) -> bool:
+    """Wait for a hook's call, and return True if it returned in time. Log a warning if it failed or timed out."""
     await asyncio.wait([call], timeout=_HOOK_TIMEOUT.total_seconds())
     if not call.done():
         message = "The %s hook %r did not return within %.0f s. It is not called while %d of its calls are stuck."
-        logger.warning(message, lane.kind, lane.name, _HOOK_TIMEOUT.total_seconds(), _CALLS_PER_HOOK)
+        logger.warning(message, calls.kind, calls.name, _HOOK_TIMEOUT.total_seconds(), _CALLS_PER_HOOK)
         return False
     error = asyncio.CancelledError() if call.cancelled() else call.exception()
     if error:
-        logger.warning("The %s hook %r failed.", lane.kind, lane.name, exc_info=error)
+        logger.warning("The %s hook %r failed.", calls.kind, calls.name, exc_info=error)
     return error is None

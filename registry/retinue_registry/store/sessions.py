@@ -1,4 +1,4 @@
-"""Sign-ins to the console. They are in the database, so that every server knows them, and signing out ends them."""
+"""Sign-ins to the console. They are stored in the database, so that all servers share them and sign-out ends them."""
 
 import hashlib
 import secrets
@@ -15,7 +15,7 @@ LIFETIME = timedelta(days=14)
 
 
 def begin(session: Session, token_digest: str) -> str:
-    """Returns the secret for the cookie."""
+    """Store a new sign-in for the token with this digest, and return the secret to put in the cookie."""
     delete_batch(session, SessionRow, col(SessionRow.expires_at) <= now())
     secret = secrets.token_urlsafe()
     session.add(SessionRow(digest=_digest(secret), token_digest=token_digest, expires_at=now() + LIFETIME))
@@ -23,6 +23,7 @@ def begin(session: Session, token_digest: str) -> str:
 
 
 def token_digest_of(session: Session, secret: str) -> str | None:
+    """Return the digest of the token that a cookie's secret signed in with, or `None` if the sign-in has ended."""
     row = session.get(SessionRow, _digest(secret))
     return row.token_digest if row and row.expires_at > now() else None
 

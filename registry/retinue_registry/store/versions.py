@@ -1,4 +1,4 @@
-"""Stored definitions. Versions are appended, and their content never changes."""
+"""Stored versions of agents and flows. Versions are only appended, and a version's definition never changes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,17 +23,18 @@ _CURRENT_BY_NAME = _CURRENT.where(VersionRow.name == sqlalchemy.bindparam("name"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The current versions at one revision of the catalog, parsed when they are first needed."""
+    """The current versions, labels and rollouts at one revision of the catalog. A version is parsed on first use."""
 
     revision: int
     labels: dict[str, LabelRow]
     rollouts: Sequence[Any]
-    """Those that are running."""
+    """The rollouts that are running."""
     _last_versions: dict[str, int]
     _rows: dict[str, VersionRow]
     _parsed: dict[str, AgentVersion] = field(default_factory=dict)
 
     def last_version(self, name: str) -> int:
+        """Return the highest version number that the name has ever had, or 0 if the name was never saved."""
         return self._last_versions.get(name, 0)
 
     def current(self, name: str) -> AgentVersion | None:
@@ -42,7 +43,7 @@ class Snapshot:
         return self._parsed.get(name)
 
     def current_number(self, name: str) -> int:
-        """The number of the name's current version, or 0 if it has none."""
+        """Return the number of the name's current version, or 0 if the name has no current version."""
         return self._rows[name].version if name in self._rows else 0
 
     def names(self) -> Iterable[str]:
@@ -54,9 +55,11 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class DatabaseLayer:
+    """The database as a source of agents and flows, next to code and custom sources."""
+
     database: Database
     label_versions: Mapping[str, int] = field(default_factory=dict)
-    """The versions that a reference with no pin takes, in place of the current ones."""
+    """The version that each name resolves to instead of its current version, unless the reference is pinned."""
 
     priority: int = DATABASE_PRIORITY
 
@@ -64,14 +67,14 @@ class DatabaseLayer:
         return await self.database.read(_find, name, self.label_versions.get(name) if version is None else version)
 
     async def list(self, wanted: Listing) -> Iterable[AgentVersion]:
-        return await self.database.read(_current, wanted)
+        return await self.database.read(_list_current, wanted)
 
     async def names(self) -> Iterable[str]:
         return await self.database.read(lambda session: session.exec(_CURRENT_NAMES).all())
 
 
 def snapshot(session: Session) -> Snapshot:
-    # The revision is read first, so that a write which lands during the other reads makes it stale.
+    # Read the revision first, so that a write which commits during the other reads makes the snapshot stale.
     revision = session.exec(select(CatalogRow.revision)).one()
     last_versions = dict(session.exec(select(NameRow.name, NameRow.last_version)).all())
     labels = {row.name: row for row in session.exec(select(LabelRow))}
@@ -80,18 +83,21 @@ def snapshot(session: Session) -> Snapshot:
 
 
 def history(session: Session, name: str, after: int, limit: int | None) -> list[AgentVersion]:
+    """Return a name's versions with numbers above `after`, oldest first."""
     later = col(VersionRow.version) > min(max(after, 0), _LAST_POSSIBLE_VERSION)
     query = select(VersionRow).where(VersionRow.name == name, later).order_by(col(VersionRow.version)).limit(limit)
     return [_parse(row) for row in session.exec(query)]
 
 
 def newest(session: Session, name: str, up_to: int | None, limit: int) -> list[AgentVersion]:
+    """Return a name's versions with numbers up to and including `up_to`, newest first."""
     earlier = col(VersionRow.version) <= min(max(up_to or _LAST_POSSIBLE_VERSION, 0), _LAST_POSSIBLE_VERSION)
     query = select(VersionRow).where(VersionRow.name == name, earlier).order_by(col(VersionRow.version).desc())
     return [_parse(row) for row in session.exec(query.limit(limit))]
 
 
 def rolled_back(session: Session, names: Collection[str]) -> list[AgentVersion]:
+    """Return the versions of these names that are marked as rolled back."""
     query = select(VersionRow).where(col(VersionRow.rolled_back).is_(True))
     return [
         _parse(row) for batch in batches(names) for row in session.exec(query.where(col(VersionRow.name).in_(batch)))
@@ -101,7 +107,7 @@ def rolled_back(session: Session, names: Collection[str]) -> list[AgentVersion]:
 def append(
     session: Session, base: Snapshot, agents: Sequence[AgentVersion], author: str, note: str | None, label: str | None
 ) -> None:
-    """Add the versions. Without a label they become current."""
+    """Store each definition as its name's next version. The versions become current unless a label is given."""
     for agent in agents:
         name, version = agent.name, base.last_version(agent.name) + 1
         numbers = {"last_version": version} | ({} if label else {"current": version})
@@ -123,34 +129,40 @@ def append(
 
 
 def make_current(session: Session, name: str, version: int) -> None:
-    """With 0, the name has no current version."""
+    """Make a version the name's current version. Version 0 leaves the name without a current version."""
     session.exec(sqlalchemy.update(NameRow).where(col(NameRow.name) == name).values(current=version or None))
 
 
 def amend(session: Session, name: str, version: int, **history: int | None) -> None:
-    """Change what a version's row says of its history: `replaces` or `rolled_back`."""
+    """Update the `replaces` or `rolled_back` column of a version's row."""
     which = (col(VersionRow.name) == name) & (col(VersionRow.version) == version)
     session.exec(sqlalchemy.update(VersionRow).where(which).values(history))
 
 
 def delete(session: Session, name: str) -> None:
+    """Delete all versions of a name. The name's row stays, so that its version numbers are not used again."""
     session.exec(sqlalchemy.delete(VersionRow).where(col(VersionRow.name) == name))
     make_current(session, name, 0)
 
 
 def advance(session: Session, base: Snapshot) -> bool:
-    """Begin a change to definitions or labels. Returns False if another has come since `base`."""
+    """Increase the catalog's revision at the start of a change to definitions or labels.
+
+    Return False, and change nothing, if another change has been made since the snapshot `base` was read.
+    """
     unchanged = col(CatalogRow.revision) == base.revision
     result = session.exec(sqlalchemy.update(CatalogRow).where(unchanged).values(revision=base.revision + 1))
     return result.rowcount == 1
 
 
-def _current(session: Session, wanted: Listing) -> list[AgentVersion]:
-    # Pages are merged with other sources' in Python, so they need its order, which is not that of a locale.
+def _list_current(session: Session, wanted: Listing) -> list[AgentVersion]:
+    """Return one page of current versions, ordered by name."""
+    # Python merges this page with the pages of other sources, so sort by code point and not by a locale.
     name = col(NameRow.name).collate("C" if session.get_bind().dialect.name == "postgresql" else "BINARY")
     query = _CURRENT.where(name > (wanted.after or "")).order_by(name).limit(wanted.limit)
     if wanted.kind is not None:
-        # The kind has no column, but it leads the JSON. An encrypted row never matches, and so is read.
+        # The kind has no column, but it is the first key of the JSON, so rows of the other kind can be skipped here.
+        # An encrypted row never matches the prefix, so it is returned whatever its kind.
         other_kind = f'{{"kind":"{"agent" if wanted.kind == "flow" else "flow"}"'
         text = sqlalchemy.type_coerce(VersionRow.definition, sqlalchemy.Text)
         query = query.where(sqlalchemy.func.substr(text, 1, len(other_kind)) != other_kind)

@@ -1,4 +1,4 @@
-"""The lifecycle of an approval's row. Each change holds its tree's lock, so the first one wins."""
+"""Creating, deciding and closing approvals. Each change holds the tree's lock, so the first of two changes wins."""
 
 import secrets
 from collections.abc import Sequence
@@ -25,11 +25,11 @@ _BY_CALL = select(ApprovalRow).where(ApprovalRow.call_key == bindparam("key"))
 
 @dataclass(frozen=True)
 class Request:
-    """What a tool call or a flow's question asks of a person."""
+    """The details of what a tool call or a flow's `ask` step needs a person to decide."""
 
     call_key: str
     step_key: str | None
-    """The key of the flow's step that asks, unless an agent does."""
+    """The key of the flow's step that asks, or `None` if an agent asks."""
     tool: str | None
     args: dict[str, Any]
     question: str | None
@@ -41,15 +41,15 @@ class Request:
 
 
 def find(session: Session, run_id: str, call_key: str) -> ApprovalRow | None:
-    """The call's approval. It is this run's, or one that carries over from a run that it resumes."""
+    """Return the approval for a call, or `None`. A decision from a run that this run resumes also counts."""
     rows = session.exec(_BY_CALL, params={"key": call_key}).all()
     return next((row for row in rows if row.run_id == run_id or carry_over.keeps_approval(row)), None)
 
 
 def draft(state: run_state.RunState, new: Request) -> ApprovalRow:
-    """Build a request's row without storing it, so that standing rules can be tried on it first."""
+    """Build an approval's row without storing it, so that standing rules can be checked against the row first."""
     run, step_keys = state.run, [*(link.step_key for link in state.call_stack), new.step_key]
-    step, item_index = split_step_key(next(filter(None, reversed(step_keys)), ""))
+    step, item_index = _split_step_key(next(filter(None, reversed(step_keys)), ""))
     return ApprovalRow(
         id=f"approval-{secrets.token_hex(6)}",
         root_id=run.root_id,
@@ -70,8 +70,8 @@ def draft(state: run_state.RunState, new: Request) -> ApprovalRow:
     )
 
 
-def split_step_key(key: str) -> tuple[str | None, int | None]:
-    """The step's name and its innermost index, from a key such as `pay[3][0]`."""
+def _split_step_key(key: str) -> tuple[str | None, int | None]:
+    """Return the step's name and its innermost item index, given a key such as `pay[3][0]`."""
     name, *indexes = key.split("[")
     return name or None, int(indexes[-1].rstrip("]")) if indexes else None
 
@@ -79,7 +79,11 @@ def split_step_key(key: str) -> tuple[str | None, int | None]:
 def request(
     session: Session, state: run_state.RunState, row: ApprovalRow, rule_id: str | None = None
 ) -> ApprovalRow | Outcome:
-    """Put a draft in the inbox, unless a rule approves it, or the run has to end instead."""
+    """Store a drafted approval and return it: as approved if `rule_id` names a standing rule, otherwise as pending.
+
+    If the call already has an approval, return that approval. If the run is stopping or may not ask for approval,
+    return the outcome with which the run must end.
+    """
     run = state.run
     if found := state.stop_reason or find(session, run.id, row.call_key):
         return found
@@ -102,6 +106,7 @@ def request(
 
 
 def may_not_ask(run: RunRow, tool: str) -> Outcome:
+    """Return the failed outcome of a sub-agent that called a tool which needs approval, but may not ask for it."""
     message = (
         f"'{run.name}' called the tool '{tool}', which needs approval. A sub-agent cannot ask for one "
         "unless every caller above it has `approvals: escalate`, so the tool did not run."
@@ -110,11 +115,11 @@ def may_not_ask(run: RunRow, tool: str) -> Outcome:
 
 
 def supersede(session: Session, run_id: str, call_key: str, approval_id: str) -> None:
-    """Take a decided approval off its call, so that the call can ask again. It stays in the inbox's history."""
+    """Detach a decided approval from its call, so that the call can ask again. The approval stays in the history."""
     run, row = run_state.lock(session, run_id).run, session.get_one(ApprovalRow, approval_id)
-    if row.call_key != call_key:  # Another attempt has done it.
+    if row.call_key != call_key:  # Another attempt has already detached the approval.
         return
-    # It stays unacknowledged: a workflow that still waits for it could not find it by its call's key.
+    # Leave the row unacknowledged. Its call key changes, so a waiting workflow has no other way to find it.
     observations.add(session, observations.ApprovalAcknowledged(run, row))
     row.call_key = f"{call_key} {row.id}"
     if row.decision and row.decision.args is not None:
@@ -126,16 +131,21 @@ def supersede(session: Session, run_id: str, call_key: str, approval_id: str) ->
 
 
 def superseded_edit(session: Session, run_id: str, call_key: str) -> dict[str, Any] | None:
-    """The arguments that a person last gave the call in a superseded approval. Later requests are for them."""
+    """Return the arguments that a person last edited in a superseded approval of this call, or `None`.
+
+    When the call asks for approval again, it asks about these arguments.
+    """
     row = find(session, run_id, _edit_key(call_key))
     return row.decision.args if row and row.decision else None
 
 
 def _edit_key(call_key: str) -> str:
+    """Return the call key under which a call's latest superseded approval with edited arguments is stored."""
     return f"{call_key} edit"
 
 
 def decide(session: Session, approval_id: str, decision: Decision, actor: Actor) -> None:
+    """Record a person's decision, request a wake of the run, and add a standing rule if the decision asks for one."""
     state = run_state.lock(session, inbox.require(session, approval_id).run_id)
     row = session.get_one(ApprovalRow, approval_id)
     if is_repeat(row, decision):
@@ -150,7 +160,10 @@ def decide(session: Session, approval_id: str, decision: Decision, actor: Actor)
 
 
 def is_repeat(row: ApprovalRow, decision: Decision) -> bool:
-    """Whether this very decision was made already. Raises if the approval was closed in any other way."""
+    """Return True if the approval already has this same decision, and False if the approval is pending.
+
+    Raise `approval_closed` if the approval was closed in any other way.
+    """
     if (status := expiry.status_of(row)) is ApprovalStatus.PENDING:
         return False
     if row.decision and json_values.same(*(one.model_dump(exclude={"reason"}) for one in (row.decision, decision))):
@@ -166,13 +179,13 @@ def is_repeat(row: ApprovalRow, decision: Decision) -> bool:
 
 
 def close_overdue(session: Session, state: run_state.RunState, call_key: str) -> None:
-    """Close an approval whose timer has fired, unless a decision came first."""
+    """Close a call's approval because the workflow's timer for it has fired, unless a decision came first."""
     if (row := find(session, state.run.id, call_key)) and row.status == ApprovalStatus.PENDING:
         _close(session, state, row, expiry.status_of(row, timer_fired=True))
 
 
 def expire_now(session: Session, approval_id: str) -> RunRow:
-    """Expire an approval early, for the test kit. Returns the run whose workflow has to be woken."""
+    """Expire an approval early, for the test kit. Return the run whose workflow must be woken."""
     row = inbox.require(session, approval_id)
     state = run_state.lock(session, row.run_id)
     if row.status == ApprovalStatus.PENDING:
@@ -182,7 +195,7 @@ def expire_now(session: Session, approval_id: str) -> RunRow:
 
 
 def withdraw_under(session: Session, run: RunRow) -> None:
-    """Take out of the inbox what a stopping run, and everything under it, has asked."""
+    """Withdraw the pending approvals of a stopping run and of all runs under it."""
     pending = select(ApprovalRow).where(ApprovalRow.root_id == run.root_id, col(ApprovalRow.decided_at).is_(None))
     for row in session.exec(pending).all() if run.pending_approvals else []:
         state = run_state.read(session, row.run_id)
@@ -192,7 +205,7 @@ def withdraw_under(session: Session, run: RunRow) -> None:
 
 
 def pending_at_cutoff(session: Session, run: RunRow) -> ApprovalRow | None:
-    """A request that was still waiting for a person when this run was cut off."""
+    """Return an approval in the run's tree that was still pending at the run's cutoff, or `None`."""
     if (cutoff := run_state.cutoff_of(run)) is None:
         return None
     query = select(ApprovalRow).where(ApprovalRow.root_id == run.root_id, expiry.was_withdrawn_at(cutoff))
@@ -200,9 +213,10 @@ def pending_at_cutoff(session: Session, run: RunRow) -> ApprovalRow | None:
 
 
 def closed_for_workflow(session: Session, run_id: str, open_calls: Sequence[str]) -> list[str]:
-    """The ids of the closed approvals that the run's workflow may be waiting for.
+    """Return the ids of the closed approvals that the run's workflow may still be waiting for.
 
-    That of an open call counts even once it is acknowledged, since an attempt that had timed out may have done that.
+    An open call's approval is included even if it is acknowledged, because an activity attempt that had timed out may
+    have acknowledged it without the workflow's knowledge.
     """
     closed = select(ApprovalRow.id).where(ApprovalRow.run_id == run_id, col(ApprovalRow.decided_at).is_not(None))
     found = set(session.exec(closed.filter_by(acknowledged=False, parked_step=None)))
@@ -212,13 +226,14 @@ def closed_for_workflow(session: Session, run_id: str, open_calls: Sequence[str]
 
 
 def acknowledge(session: Session, run: RunRow, call_key: str) -> None:
-    """Record that the run has acted on the end of a call's approval."""
+    """Record that the run has acted on the decision, expiry or withdrawal of a call's approval."""
     if (row := find(session, run.id, call_key)) and not row.acknowledged:
         row.acknowledged = True
         observations.add(session, observations.ApprovalAcknowledged(run, row))
 
 
 def _close(session: Session, state: run_state.RunState, row: ApprovalRow, status: ApprovalStatus) -> None:
+    """Give a pending approval its final status, update the runs that waited for it, and audit and announce that."""
     row.status, row.decided_at = status.value, now()
     pauses.count_approval(session, state.call_stack, -1)
     if row.parked_step and not state.stop_reason:
@@ -229,7 +244,8 @@ def _close(session: Session, state: run_state.RunState, row: ApprovalRow, status
 
 
 def _announce(session: Session, state: run_state.RunState, row: ApprovalRow, kind: str) -> None:
+    """Write an approval's event to the hooks' outbox, and to the log of each open run from the root to the asker."""
     hook_outbox.add(session, state.run, kind, row.id)
-    for run in state.call_stack:  # Whoever watches the root learns what it is waiting for.
+    for run in state.call_stack:
         if run.outcome is None:
             events.add(session, run, kind, approval_id=row.id, tool=row.tool, status=row.status, by=row.decided_by)

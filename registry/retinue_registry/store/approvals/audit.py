@@ -1,6 +1,6 @@
-"""Who did what to an approval, a rule, a run, an eval, a label, a rollout, a schedule or a quota, and when.
+"""The audit log: who did what to an approval, rule, run, eval, label, rollout, schedule or quota, and when.
 
-An entry is never removed. Pruning blanks its details.
+An entry is never deleted. Pruning a tree clears the details of its approvals' entries.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from retinue_registry.records.approvals import AuditEntry
 from retinue_registry.store.sql.tables import AuditRow
 
 RETINUE = "retinue"
-"""The actor of an expiry or a withdrawal."""
+"""The actor's name in entries that no person caused, such as an expiry or a withdrawal."""
 
 
 def add(
@@ -28,6 +28,7 @@ def add(
 
 
 def newest(session: Session, approval_id: str | None, before: int | None, limit: int) -> list[AuditEntry]:
+    """Return audit entries, newest first. They can be limited to one approval, and to ids below `before`."""
     query = select(AuditRow).order_by(col(AuditRow.id).desc()).limit(limit)
     if approval_id is not None:
         query = query.where(AuditRow.approval_id == approval_id)

@@ -1,4 +1,4 @@
-"""When an approval has expired: at its `expires_at`, even if no worker is up to write that down."""
+"""The rule for when an approval has expired: at its `expires_at`, even if no worker is running to record that."""
 
 from datetime import datetime
 
@@ -11,24 +11,27 @@ from retinue_registry.store.sql.tables import ApprovalRow
 
 
 def end_by_cutoff(row: ApprovalRow, cutoff: datetime | None) -> None:
-    """Have a new approval withdrawn at a run's hard cutoff, if that comes before the approval expires."""
+    """Make a new approval end as withdrawn at the run's cutoff, if the cutoff comes before the approval's expiry."""
     if cutoff and (row.expires_at is None or cutoff < row.expires_at):
         row.expires_at, row.lapses_as = cutoff, ApprovalStatus.WITHDRAWN.value
 
 
 def status_of(row: ApprovalRow, timer_fired: bool = False) -> ApprovalStatus:
-    """The approval's status now. A workflow's timer also counts, since the server's clock may be ahead of this one."""
+    """Return the approval's status now. A pending approval whose time is up counts as expired or withdrawn.
+
+    `timer_fired` means that the time is up whatever the local clock says, because Temporal's clock may be ahead.
+    """
     is_due = timer_fired or (row.expires_at is not None and row.expires_at <= now())
     return ApprovalStatus(row.lapses_as if is_due and row.status == ApprovalStatus.PENDING else row.status)
 
 
 def was_withdrawn_at(cutoff: datetime) -> ColumnElement[bool]:
-    """The SQL condition for the rows that `end_by_cutoff` ended at this cutoff."""
+    """Return the SQL condition for the approvals that were withdrawn because this cutoff was reached."""
     return (col(ApprovalRow.status) == ApprovalStatus.WITHDRAWN.value) & (col(ApprovalRow.expires_at) == cutoff)
 
 
 def has_status(status: ApprovalStatus) -> ColumnElement[bool]:
-    """The SQL condition for the rows to which `status_of` gives this status."""
+    """Return the SQL condition for the approvals that have this status now, by the same rule as `status_of`."""
     stored, expires_at = col(ApprovalRow.status), col(ApprovalRow.expires_at)
     is_due = expires_at.is_not(None) & (expires_at <= now())
     if status is ApprovalStatus.PENDING:

@@ -1,4 +1,4 @@
-"""Approvals, as people read them."""
+"""Queries that list, count and show approvals for people."""
 
 from typing import Any, Literal
 
@@ -27,18 +27,21 @@ _WITH_RUN = (
 
 
 class Filter(Record):
+    """The conditions that listed approvals must meet. A field that is `None` matches every approval."""
+
     status: ApprovalStatus | None
     run_id: str | None
-    """The run that asked. A root's id stands for its whole tree."""
+    """The id of the run that asked. A root's id matches the approvals of its whole tree."""
     agent: str | None
     step: str | None
     approvers: str | None
     tenant: Tenant | None
     groups: tuple[str, ...] | None
-    """If it is set, only what a member of these groups may decide."""
+    """A person's groups. If they are set, only the approvals that a member of these groups may decide match."""
 
 
 def require(session: Session, approval_id: str) -> ApprovalRow:
+    """Return the row of the approval with this id, or raise `unknown_approval`."""
     if (row := session.get(ApprovalRow, approval_id)) is None:
         message = f"There is no approval with the id '{approval_id}'. Check the id."
         raise RetinueError("unknown_approval", message, Remedy.LIST_APPROVALS)
@@ -51,7 +54,8 @@ def get(session: Session, approval_id: str, links: Links) -> Approval:
 
 
 def page(session: Session, wanted: Filter, sort: Sort, after: str | None, limit: int, links: Links) -> list[Approval]:
-    query = _matching(session, _WITH_RUN, wanted).order_by(*_ORDERS[sort]).limit(limit)
+    """Return one page of the approvals that match the filter, starting after the approval with the id `after`."""
+    query = _apply_filter(session, _WITH_RUN, wanted).order_by(*_ORDERS[sort]).limit(limit)
     if after is not None:
         query = query.where(_comes_after(require(session, after), sort))
     return [view(row, run, tree, links) for row, run, tree in session.exec(query)]
@@ -61,10 +65,11 @@ def count(session: Session, wanted: Filter) -> int:
     query = select(func.count()).select_from(ApprovalRow)
     if wanted.agent is not None:
         query = query.join(RunRow, col(RunRow.id) == ApprovalRow.run_id)
-    return int(session.exec(_matching(session, query, wanted)).one())
+    return int(session.exec(_apply_filter(session, query, wanted)).one())
 
 
-def _matching(session: Session, query: Any, wanted: Filter) -> Any:
+def _apply_filter(session: Session, query: Any, wanted: Filter) -> Any:
+    """Return the query with the filter's conditions added."""
     if wanted.status is not None:
         query = query.where(expiry.has_status(wanted.status))
     if wanted.run_id is not None:
@@ -84,6 +89,7 @@ def _matching(session: Session, query: Any, wanted: Filter) -> Any:
 
 
 def _comes_after(last: ApprovalRow, sort: str) -> ColumnElement[bool]:
+    """Return the SQL condition for the approvals that come after `last` in this sort order."""
     if sort == "newest":
         return tuple_(_CREATED_AT, _ID) < (last.created_at, last.id)
     if last.expires_at is None:
@@ -92,6 +98,7 @@ def _comes_after(last: ApprovalRow, sort: str) -> ColumnElement[bool]:
 
 
 def view(row: ApprovalRow, run: RunRow, tree: TreeRow, links: Links) -> Approval:
+    """Build the public `Approval` from the rows of the approval, its run and its tree."""
     return Approval.model_validate(
         {
             **dict(row),

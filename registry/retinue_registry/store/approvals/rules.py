@@ -1,4 +1,4 @@
-"""Standing rules: decisions that also hold for later calls."""
+"""Standing rules, which are approvals that also apply to later calls."""
 
 import secrets
 
@@ -13,7 +13,8 @@ from retinue_registry.store.sql.tables import ApprovalRow, AuditRow, RuleRow
 
 
 def matching(session: Session, agent: str, call: ApprovalRow) -> list[RuleRow]:
-    rules = _for_tool(session, agent, call) if call.can_remember else []
+    """Return the standing rules that match this call's tenant, agent, tool and arguments."""
+    rules = _rules_for_tool(session, agent, call) if call.can_remember else []
     return [rule for rule in rules if rule.args is None or _has_same_arguments(session, rule, call)]
 
 
@@ -30,12 +31,15 @@ def _has_same_arguments(session: Session, rule: RuleRow, call: ApprovalRow) -> b
 
 
 def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, actor: Actor) -> None:
+    """Store a standing rule for an approved call, unless the actor already has an identical rule."""
     assert call.tool
     approved_args = with_defaults(call.reply_schema or {}, call.args if decision.args is None else decision.args)
     args = None if decision.remember == "all" else approved_args
-    author = Actor(name=actor.name, groups=actor.groups)  # A subclass would equal no stored author.
-    if any(rule.author == author and json_values.same(rule.args, args) for rule in _for_tool(session, agent, call)):
-        return  # Revoking a rule must not leave a twin in force.
+    author = Actor(name=actor.name, groups=actor.groups)  # A subclass of Actor would never equal a stored author.
+    if any(
+        rule.author == author and json_values.same(rule.args, args) for rule in _rules_for_tool(session, agent, call)
+    ):
+        return  # Store no duplicate, which would stay in force when the first rule is revoked.
     rule_id = f"rule-{secrets.token_hex(6)}"
     session.add(RuleRow(id=rule_id, tenant=call.tenant, agent=agent, tool=call.tool, args=args, author=author))
     audit.add(
@@ -44,13 +48,15 @@ def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, act
 
 
 def in_force(session: Session, after: str | None, limit: int | None) -> list[StandingRule]:
-    # Pages go by id, so that a page's last rule still marks its end once it is revoked.
+    """Return one page of standing rules, or all of them from oldest to newest if `after` and `limit` are `None`."""
+    # Pages are ordered by id, so that a page's last id still works as a cursor after that rule is revoked.
     order = col(RuleRow.created_at) if after is None and limit is None else col(RuleRow.id)
     query = select(RuleRow).where(col(RuleRow.id) > (after or "")).order_by(order).limit(limit)
     return list(map(_view, session.exec(query)))
 
 
 def revoke(session: Session, rule_id: str, actor: str) -> StandingRule:
+    """Delete a standing rule, add an audit entry, and return the deleted rule."""
     if (rule := session.get(RuleRow, rule_id, with_for_update=True)) is None:
         raise RetinueError(
             "unknown_rule", f"There is no rule with the id '{rule_id}'. Check the id.", Remedy.LIST_RULES
@@ -60,7 +66,7 @@ def revoke(session: Session, rule_id: str, actor: str) -> StandingRule:
     return _view(rule)
 
 
-def _for_tool(session: Session, agent: str, call: ApprovalRow) -> list[RuleRow]:
+def _rules_for_tool(session: Session, agent: str, call: ApprovalRow) -> list[RuleRow]:
     of_tenant = select(RuleRow).where(RuleRow.tenant == call.tenant)
     return list(session.exec(of_tenant.where(RuleRow.agent == agent, RuleRow.tool == call.tool)))
 

@@ -1,4 +1,7 @@
-"""The recording that a trial reads. Each recorded call is given out once, under the trial's lock."""
+"""The stored recording that a trial replays.
+
+Each recorded call is given out once, under the lock of the trial's tree.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +24,7 @@ _CALLS = select(*(getattr(RecordedCallRow, name) for name in ("position", "agent
 
 
 def install(session: Session, tree: TreeRow, recording: Recording) -> None:
+    """Store a copy of a recording's calls, answers and MCP tools for a trial's tree."""
     if recording.mcp_tools:
         tree.mcp_tools = texts.put(session, tree.root_id, _MCP_TOOLS.dump_json(recording.mcp_tools).decode())
     calls = [(one.agent, offered_tool_name(one.tool), one.caller, one.args, one) for one in recording.calls]
@@ -36,48 +40,66 @@ def install(session: Session, tree: TreeRow, recording: Recording) -> None:
 
 
 def mcp_tools(session: Session, tree: TreeRow) -> dict[str, RecordedTool]:
+    """Return the MCP tools in a trial's recording, by name."""
     return _MCP_TOOLS.validate_json(texts.get(session, tree.mcp_tools or "{}"))
 
 
 def page(session: Session, tree: TreeRow, after: int, /, **equal: str) -> Sequence[Any]:
-    """Calls in their recorded order, without their results. `equal` has columns' values."""
-    query = _CALLS.where(*_of(tree, **equal), col(RecordedCallRow.position) > after, col(RecordedCallRow.tool) != "")
+    """Return one page of recorded calls after the position `after`, in order and without their results.
+
+    Each keyword in `equal` names a column and the value that it must have.
+    """
+    query = _CALLS.where(
+        *_conditions(tree, **equal), col(RecordedCallRow.position) > after, col(RecordedCallRow.tool) != ""
+    )
     return session.connection().execute(query.order_by(col(RecordedCallRow.position)).limit(PAGE)).all()
 
 
 def taken_by(session: Session, tree: TreeRow, call_key: str, /, **equal: str) -> RecordedCall | None:
-    query = select(col(RecordedCallRow.recorded)).where(*_of(tree, taken_by=call_key, **equal))
+    """Return the recorded call that was already given to the trial's call with this key, or `None`."""
+    query = select(col(RecordedCallRow.recorded)).where(*_conditions(tree, taken_by=call_key, **equal))
     return None if (found := session.scalar(query)) is None else RecordedCall.model_validate(found)
 
 
 def free_among(session: Session, tree: TreeRow, positions: Sequence[int]) -> list[int]:
+    """Return the given positions whose recorded calls have not been taken yet, in order."""
     position = col(RecordedCallRow.position)
-    return sorted(session.scalars(select(position).where(*_of(tree, taken_by=""), position.in_(positions))))
+    return sorted(session.scalars(select(position).where(*_conditions(tree, taken_by=""), position.in_(positions))))
 
 
 def take(session: Session, tree: TreeRow, position: int, call_key: str) -> None:
-    session.connection().execute(update(RecordedCallRow).where(*_of(tree, position=position)).values(taken_by=call_key))
+    """Mark the recorded call at this position as given to the trial's call with this key."""
+    session.connection().execute(
+        update(RecordedCallRow).where(*_conditions(tree, position=position)).values(taken_by=call_key)
+    )
 
 
 def give_back(session: Session, tree: TreeRow, run_id: str) -> None:
-    """Free what a run has taken, for the run that will do its work again."""
+    """Free the recorded calls that a run has taken, so that the run which redoes its work can take them."""
     by_run = col(RecordedCallRow.taken_by).startswith(f"{run_id}#", autoescape=True)
-    session.connection().execute(update(RecordedCallRow).where(*_of(tree), by_run).values(taken_by=""))
+    session.connection().execute(update(RecordedCallRow).where(*_conditions(tree), by_run).values(taken_by=""))
 
 
 def give_back_unanswered(session: Session, tree: TreeRow) -> None:
-    """Free what calls had taken that were stopped before they got their results."""
+    """Free the recorded calls that were taken by tool calls which stopped before they stored a result."""
     is_answered = exists().where(col(ToolCallRow.key) == RecordedCallRow.taken_by)
     is_taken = col(RecordedCallRow.taken_by) != ""
-    session.connection().execute(update(RecordedCallRow).where(*_of(tree), is_taken, ~is_answered).values(taken_by=""))
+    session.connection().execute(
+        update(RecordedCallRow).where(*_conditions(tree), is_taken, ~is_answered).values(taken_by="")
+    )
 
 
 def answer_to(session: Session, tree: TreeRow, flow: str, step_key: str) -> RecordedAnswer | None:
-    query = select(col(RecordedCallRow.recorded)).where(*_of(tree, agent=flow, tool="", caller=step_key))
+    """Return the last recorded answer to a flow's `ask` or `wait_for` step, or `None`."""
+    query = select(col(RecordedCallRow.recorded)).where(*_conditions(tree, agent=flow, tool="", caller=step_key))
     found = session.scalar(query.order_by(col(RecordedCallRow.position).desc()).limit(1))
     return None if found is None else RecordedAnswer.model_validate(found)
 
 
-def _of(tree: TreeRow, **equal: object) -> list[ColumnElement[bool]]:
-    """A trial is in no conversation, so its lineage is the id of its first root."""
+def _conditions(tree: TreeRow, **equal: object) -> list[ColumnElement[bool]]:
+    """Return the SQL conditions for the rows of this trial's recording whose columns have the values in `equal`.
+
+    A trial and its resumes share one recording, stored under the first root's id. A trial is never in a conversation,
+    so that id is `tree.lineage`.
+    """
     return [getattr(RecordedCallRow, name) == value for name, value in {"root_id": tree.lineage, **equal}.items()]

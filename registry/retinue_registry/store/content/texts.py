@@ -1,4 +1,4 @@
-"""Short texts travel through Temporal as they are. Long ones are stored here and go by reference."""
+"""Storage for long texts. A short text passes through Temporal as it is, and a long text passes as a reference."""
 
 import hashlib
 import json
@@ -16,19 +16,19 @@ _PREVIEW_BYTES = 160
 
 
 class Unsaved:
-    """A tree's texts, made ready outside the transaction that stores them."""
+    """A tree's long texts, which are hashed outside a transaction and then stored by `save` inside one."""
 
     def __init__(self, root_id: str) -> None:
         self._root_id = root_id
         self._long: dict[str, str] = {}
 
     def put(self, text: str) -> Text:
-        """Return a short text as it is. Keep a long one for `save`, and return its reference."""
+        """Return a short text as it is. Keep a long text for `save`, and return a reference to it."""
         text = well_formed(text)
         if len(text) <= INLINE_BYTES and len(json.dumps(text)) <= INLINE_BYTES:
             return text
         data = text.encode()
-        # The root is part of the reference, so that each text belongs to one tree.
+        # The root's id is hashed too, so that each text belongs to one tree and can be pruned with that tree.
         ref = hashlib.sha256(self._root_id.encode() + b"\0" + data).hexdigest()[:32]
         self._long[ref] = text
         return StoredText(ref=ref, preview=clipped(text, _PREVIEW_BYTES), bytes=len(data))
@@ -39,7 +39,7 @@ class Unsaved:
 
 
 def put(session: Session, root_id: str, text: str) -> Text:
-    """Return a short text as it is. Store a long one, and return its reference."""
+    """Return a short text as it is. Store a long text, and return a reference to it."""
     unsaved = Unsaved(root_id)
     stored = unsaved.put(text)
     unsaved.save(session)
@@ -47,20 +47,26 @@ def put(session: Session, root_id: str, text: str) -> Text:
 
 
 def size(text: Text | None) -> int:
+    """Return the size of a text without loading it: bytes for a stored text, and characters for a short text."""
     return text.bytes if isinstance(text, StoredText) else len(text or "")
 
 
 def value(session: Session, text: Text | None, is_json: bool = True) -> Any:
-    """Load a text, and parse it if it is JSON."""
+    """Load a text, and parse it as JSON if `is_json` is set. A text that Python cannot parse is returned as it is.
+
+    Such a text can come from a case file that wrongly marks a result as JSON, or hold an integer with more digits than
+    Python reads.
+    """
     if text is None:
         return None
     if not is_json:
         return get(session, text)
     try:
         return json.loads(get(session, text))
-    except ValueError:  # Release 0.1.0 stored integers with more digits than Python reads.
+    except ValueError:
         return get(session, text)
 
 
 def get(session: Session, text: Text) -> str:
+    """Return the full text, loading it from the database if `text` is a reference."""
     return text if isinstance(text, str) else session.get_one(TextRow, text.ref).text

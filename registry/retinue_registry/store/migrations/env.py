@@ -1,4 +1,4 @@
-"""Alembic's entry point. `schema.upgrade` hands it an open transaction."""
+"""Alembic's entry point. `schema.upgrade` passes it a connection with an open transaction."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""The runs that match a filter."""
+"""Queries for the runs that match a filter."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,7 +17,7 @@ from retinue_registry.store.sql.tables import RunRow, TreeRow
 from retinue_registry.store.tree import views
 
 Cursor = tuple[datetime, str]
-"""A run's creation time and its id."""
+"""A position in a list of runs: a run's creation time and its id."""
 
 _ORDER = (col(RunRow.created_at), col(RunRow.id))
 
@@ -25,6 +25,7 @@ _ORDER = (col(RunRow.created_at), col(RunRow.id))
 def newest(
     session: Session, wanted: RunFilter, after: str | None, limit: int, links: Links, children: bool
 ) -> list[Run]:
+    """Return one page of the runs that match the filter, newest first, starting after the run with the id `after`."""
     query = select(RunRow).where(*conditions(session, wanted)).order_by(*(key.desc() for key in _ORDER)).limit(limit)
     if after is not None:
         last = views.require(session, after)
@@ -33,7 +34,10 @@ def newest(
 
 
 def oldest(session: Session, wanted: RunFilter, after: Cursor | None, only_open: bool) -> list[Cursor]:
-    """With `only_open`, a root that has ended is still found while it has left a task running."""
+    """Return the creation time and id of the next batch of runs that match the filter, oldest first.
+
+    `only_open` leaves out runs that have ended, except for a root whose tree still has an open run.
+    """
     member = aliased(RunRow)
     has_open_run = exists().where(col(member.root_id) == RunRow.id, col(member.ended_at).is_(None))
     is_open = [col(RunRow.ended_at).is_(None) | has_open_run] if only_open else []
@@ -41,13 +45,13 @@ def oldest(session: Session, wanted: RunFilter, after: Cursor | None, only_open:
 
 
 def batch_where(session: Session, required: Sequence[ColumnElement[bool]], after: Cursor | None) -> list[Cursor]:
-    """A batch of the runs that meet the conditions, oldest first."""
+    """Return the creation time and id of the next batch of runs that meet the SQL conditions, oldest first."""
     query = select(*_ORDER).where(*required).order_by(*_ORDER).limit(BATCH)
     return list(session.exec(query.where(tuple_(*_ORDER) > after) if after else query))
 
 
 def conditions(session: Session, wanted: RunFilter, run: Any = RunRow) -> list[ColumnElement[bool]]:
-    """What a row of `run`, which may be an alias of the table, has to meet."""
+    """Return the SQL conditions for the runs that match the filter. `run` is the table of runs, or an alias of it."""
     values = {
         "number": None if wanted.callees else 0,
         "name": wanted.name,
@@ -60,7 +64,8 @@ def conditions(session: Session, wanted: RunFilter, run: Any = RunRow) -> list[C
         "is_trial": None if wanted.trials else False,
     }
     found = [getattr(run, name) == value for name, value in values.items() if value is not None]
-    if wanted.label is not None:  # One of those between the commas. LIKE would ignore case on SQLite.
+    if wanted.label is not None:
+        # The column is a comma-separated list. Search it with replace(), because LIKE ignores case on SQLite.
         found += [
             run.label.is_not(None),
             func.replace(labels := "," + run.label + ",", f",{wanted.label},", "") != labels,
@@ -70,18 +75,24 @@ def conditions(session: Session, wanted: RunFilter, run: Any = RunRow) -> list[C
     if wanted.before:
         found.append(run.created_at < wanted.before)
     if wanted.unresumed:
-        found.append(_tree_lacks(TreeRow.resumed_as, run.root_id))
+        found.append(_is_null_in_tree(TreeRow.resumed_as, run.root_id))
     return found
 
 
-def _tree_lacks(column: Any, root_id: Any) -> ColumnElement[bool]:
-    """A lookup for each run. PostgreSQL would answer NOT EXISTS by reading every tree, even for one page."""
+def _is_null_in_tree(column: Any, root_id: Any) -> ColumnElement[bool]:
+    """Return the SQL condition that `column` is NULL in the row of the tree with this root id.
+
+    It is a scalar subquery because PostgreSQL would answer NOT EXISTS by reading every tree, even for one page.
+    """
     return select(column).where(col(TreeRow.root_id) == root_id).scalar_subquery().is_(None)
 
 
 def newest_trees(session: Session, wanted: RunFilter, limit: int) -> list[str]:
-    """The roots that match or, with `callees`, whose tree has a run of that name. Forks are left out."""
-    query = select(RunRow.id).where(_tree_lacks(TreeRow.forked_from, RunRow.id))
+    """Return the ids of the newest roots that match the filter, leaving out forks.
+
+    If the filter has `callees` set, its name may match any run in the tree, and not only the root.
+    """
+    query = select(RunRow.id).where(_is_null_in_tree(TreeRow.forked_from, RunRow.id))
     if wanted.callees:
         member = aliased(RunRow)
         query = query.where(exists().where(col(member.root_id) == RunRow.id, col(member.name) == wanted.name))

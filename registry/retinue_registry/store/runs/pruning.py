@@ -1,7 +1,7 @@
-"""Removing trees that have ended, with whatever only they refer to.
+"""Deleting trees that have ended, along with the rows that only those trees use.
 
-A tree is first marked, so that nothing resumes it, and then removed a batch at a time. Its root's row goes last, so
-a later prune finds whatever an interrupted one has left.
+A tree is first marked, so that nothing can resume it, and is then deleted one batch at a time. The root's row is
+deleted last, so that a later prune finds whatever an interrupted prune has left.
 """
 
 from collections.abc import Iterator
@@ -39,12 +39,14 @@ from retinue_registry.store.tree import run_state
 
 
 def candidates(session: Session, wanted: RunFilter, ended_before: datetime, after: Cursor | None) -> list[Cursor]:
-    """A batch of the roots that match, and whose whole tree had ended by that time, oldest first."""
+    """Return the next batch of roots that match the filter and whose whole tree ended before a time, oldest first."""
     return finding.batch_where(session, _conditions(session, wanted, ended_before), after)
 
 
 def _conditions(session: Session, wanted: RunFilter, ended_before: datetime) -> list[ColumnElement[bool]]:
-    member, wanted = aliased(RunRow), wanted.model_copy(update={"trials": True})  # They hold the same users' data.
+    """Return the SQL conditions for the roots that match the filter and whose whole tree ended before a time."""
+    # Trials always match, because they hold copies of the same users' data.
+    member, wanted = aliased(RunRow), wanted.model_copy(update={"trials": True})
     in_tree = exists().where(col(member.root_id) == RunRow.id)
     is_later = or_(col(member.ended_at).is_(None), col(member.ended_at) >= ended_before)
     has_ended = [col(RunRow.number) == 0, col(RunRow.created_at) < ended_before, ~in_tree.where(is_later)]
@@ -54,7 +56,10 @@ def _conditions(session: Session, wanted: RunFilter, ended_before: datetime) -> 
 
 
 def is_prunable(session: Session, root_id: str, wanted: RunFilter, ended_before: datetime) -> bool:
-    """A run and its resumes go together, since a resume looks up the calls and decisions of the runs before it."""
+    """Return True if this prune also covers every tree that is linked to this root by resumes.
+
+    A run and its resumes are pruned together, because a resume looks up the calls and decisions of the runs before it.
+    """
     related = []
     for link in ("resumed_as", "resumed_from"):
         tree = session.get(TreeRow, root_id)
@@ -67,7 +72,7 @@ def is_prunable(session: Session, root_id: str, wanted: RunFilter, ended_before:
 
 
 def mark(session: Session, root_id: str, wanted: RunFilter, ended_before: datetime) -> bool:
-    """Begin to prune a tree. Returns False if it has to stay, or is gone already."""
+    """Mark a tree as pruned, and erase its user and metadata. Return False if the tree must stay or is already gone."""
     state = run_state.lock_if_recorded(session, root_id)
     if state is None or not is_prunable(session, root_id, wanted, ended_before):
         return False
@@ -76,14 +81,14 @@ def mark(session: Session, root_id: str, wanted: RunFilter, ended_before: dateti
 
 
 def remove_some(session: Session, root_id: str) -> bool:
-    """Remove a batch of a marked tree's rows. Returns True if more are left."""
+    """Delete a batch of a marked tree's rows. Return True if more rows are left."""
     if (state := run_state.lock_if_recorded(session, root_id)) is None or not state.tree.pruned:
-        return False  # Another process was first, and the id may be a new run's by now.
+        return False  # Another process has pruned the tree, and a new run may have reused the id since.
     lineage, conversation = state.tree.lineage, conversations.lock_if_any(session, state.run)
     in_use = select(TreeRow.root_id).where(TreeRow.lineage == lineage, col(TreeRow.pruned).is_(False))
     is_last = session.exec(in_use.limit(1)).first() is None
     if is_last and conversation:
-        session.delete(conversation)  # Now, so that no new run goes on from messages that are half gone.
+        session.delete(conversation)  # Delete it first, so that no new run continues from half-deleted messages.
     if state.tree.eval_id:
         evals.forget_trial(session, state.tree.eval_id, root_id)
     if any(count >= BATCH for count in _remove_own(session, root_id)):
@@ -99,7 +104,7 @@ def remove_some(session: Session, root_id: str) -> bool:
 
 
 def _remove_own(session: Session, root_id: str) -> Iterator[int]:
-    """Remove a batch of each kind of row that only this tree needs, and yield its size."""
+    """Delete a batch of each kind of row that only this tree uses, and yield the size of each batch."""
     asked = session.exec(select(ApprovalRow.id).where(ApprovalRow.root_id == root_id).limit(BATCH)).all()
     if asked:  # Audit entries keep who decided and when, but lose the arguments.
         session.exec(update(AuditRow).where(col(AuditRow.approval_id).in_(asked)).values(details={}))
@@ -113,7 +118,10 @@ def _remove_own(session: Session, root_id: str) -> Iterator[int]:
 
 
 def _remove_shared(session: Session, lineage: str) -> Iterator[int]:
-    """The same for a lineage that no run needs any more, a batch of its trees at a time."""
+    """Delete a batch of each kind of row that the trees with this `lineage` share, and yield the size of each batch.
+
+    Call this only when all of those trees are marked as pruned.
+    """
     of_lineage = select(TreeRow.root_id).where(TreeRow.lineage == lineage, col(TreeRow.pruned).is_(True))
     has_runs = exists().where(col(RunRow.id) == TreeRow.root_id)
     emptied = session.exec(of_lineage.where(~has_runs).limit(BATCH)).all()
@@ -125,6 +133,10 @@ def _remove_shared(session: Session, lineage: str) -> Iterator[int]:
 
 
 def _remove_runs(session: Session, condition: ColumnElement[bool]) -> int:
+    """Delete a batch of the runs that meet the condition, and return how many were deleted.
+
+    Their stored requests and hook events are deleted too, as are the definition copies that no other run uses.
+    """
     if found := session.exec(select(RunRow.id, RunRow.definition_digest).where(condition).limit(BATCH)).all():
         run_ids, digests = zip(*found, strict=True)
         requests.remove(session, run_ids)

@@ -1,7 +1,7 @@
-"""Telling a client's retry from a new request, when it sends no id.
+"""Distinguishing a client's retry from a new request when the client sends no id.
 
-A request repeats an equal one from the same sender if it says that it is a retry, or if that one went unanswered
-and has not been cancelled.
+A request repeats an earlier equal request from the same sender in two cases: the client marks it as a retry, or the
+earlier request got no reply and its run was not cancelled.
 """
 
 from typing import NamedTuple
@@ -17,13 +17,18 @@ from retinue_registry.store.tree import run_state
 
 
 class ClientAttempt(NamedTuple):
+    """One request to start a run, from a client that may send the same request again."""
+
     fingerprint: str
-    """The same for equal requests from one sender."""
+    """A value that is the same for equal requests from one sender."""
     is_retry: bool = False
 
 
 def claim_earlier(session: Session, attempt: ClientAttempt) -> RunRow | None:
-    """The run that this attempt repeats, if any. Until the transaction ends, no equal request starts one."""
+    """Return the run of the earlier request that this attempt repeats, or `None` if the request is new.
+
+    The run stops counting as unanswered. A lock keeps equal requests from starting a run until the transaction ends.
+    """
     named_locks.take(session.connection(), f"request {attempt.fingerprint}")
     query = select(RunRow).join(TreeRow, col(TreeRow.root_id) == RunRow.id)
     query = query.where(TreeRow.request_digest == digests.of(session, attempt.fingerprint))
@@ -36,6 +41,7 @@ def claim_earlier(session: Session, attempt: ClientAttempt) -> RunRow | None:
 
 
 def remember(session: Session, run_id: str, attempt: ClientAttempt) -> None:
+    """Store the digest of the request that started a root run, so that a retry can find the run."""
     session.get_one(TreeRow, run_id).request_digest = digests.of(session, attempt.fingerprint)
 
 
@@ -44,4 +50,5 @@ def has_called_tools(session: Session, root_id: str) -> bool:
 
 
 def note_unanswered(session: Session, run_id: str) -> None:
+    """Record that the client which started this run got no reply, so that its next equal request gets the same run."""
     run_state.lock(session, run_id).tree.is_unanswered = True

@@ -1,4 +1,4 @@
-"""How many rows one statement, or one short transaction, deals with."""
+"""The batch size, which limits how many rows one statement or one short transaction handles."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -16,13 +16,14 @@ BATCH = 500
 
 
 def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Split the items into lists of at most `BATCH` items."""
     rest = iter(items)
     while batch := list(islice(rest, BATCH)):
         yield batch
 
 
 def delete_batch(session: Session, table: type[Table], condition: ColumnElement[bool]) -> int:
-    """Delete up to a batch of the rows that meet the condition, and return their number."""
+    """Delete up to `BATCH` rows that meet the condition, and return how many were deleted."""
     key: Any = class_mapper(table).primary_key
     batch = select(*key).where(condition).limit(BATCH).correlate(None)
     return session.connection().execute(delete(table).where(tuple_(*key).in_(batch))).rowcount

@@ -1,4 +1,4 @@
-"""The kinds of column that the tables use."""
+"""The column types that the tables use."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ from retinue_registry.store.sql import encryption
 
 
 class Json(TypeDecorator[Any]):
-    """A value of one Python type, as ASCII JSON: every database stores that, whatever text is in it."""
+    """A column type that stores values of one Python type as ASCII JSON, which any database accepts for any text."""
 
     impl = SqlText
     cache_ok = True
@@ -31,7 +31,7 @@ class Json(TypeDecorator[Any]):
 
 
 class Content(Json):
-    """A JSON value that is encrypted if the installation has a key."""
+    """A JSON column type whose values are encrypted if the installation has a key."""
 
     cache_ok = True
 
@@ -44,12 +44,12 @@ class Content(Json):
 
 
 def json_column(python_type: Any = Any, **options: Any) -> Any:
-    """A column that is never encrypted, for what cannot be sensitive: counts, limits, ids and agents' names."""
+    """Declare a JSON column that is never encrypted. Use it only for counts, limits, ids and agents' names."""
     return _column(Json(python_type), **options)
 
 
 def content_column(python_type: Any = Any, **options: Any) -> Any:
-    """A column for users' content, which is encrypted if the installation has a key."""
+    """Declare a JSON column for users' content, which is encrypted if the installation has a key."""
     return _column(Content(python_type), **options)
 
 
@@ -63,4 +63,5 @@ def time_column(**options: Any) -> Any:
 
 
 def serial_key() -> Any:
+    """Declare an integer primary key that the database assigns in increasing order."""
     return Field(default=None, sa_column=Column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True))

@@ -1,6 +1,6 @@
-"""Transactions, off the event loop. The rest of the store is plain functions that take a session.
+"""Runs transactions in threads, off the event loop. The rest of the store is plain functions that take a session.
 
-No transaction keeps a thread while it waits long for a lock. It is undone, and tried again after a pause.
+A transaction never holds a thread while it waits long for a lock. It is rolled back, and retried after a pause.
 """
 
 import asyncio
@@ -21,14 +21,14 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 from sqlmodel import Session
 
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
-from retinue_registry.store.sql import engines, keys, observations, schema, scopes
+from retinue_registry.store.sql import engines, key_check, observations, schema, scopes
 from retinue_registry.store.sql.encryption import Cipher, attach
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _THREADS = 8
-_LOCK_PATIENCE_SECONDS = 90  # Longer than PostgreSQL lets a frozen process keep its locks.
+_LOCK_WAIT_SECONDS = 90  # This is longer than PostgreSQL lets a frozen process keep its locks.
 _LONGEST_LOCK_PAUSE_SECONDS = 2.0
 
 _write_queue = contextvars.ContextVar[str | None]("write_queue", default=None)
@@ -36,7 +36,10 @@ _write_queue = contextvars.ContextVar[str | None]("write_queue", default=None)
 
 @contextmanager
 def queueing_writes(key: str) -> Iterator[None]:
-    """Have this context's writes wait for others with the same key, which need the same lock, without a thread."""
+    """Make the writes in this context run one at a time with all other writes that have the same key.
+
+    Such writes need the same database lock. Queueing them on the event loop keeps them from each holding a thread.
+    """
     token = _write_queue.set(key)
     try:
         yield
@@ -45,17 +48,17 @@ def queueing_writes(key: str) -> Iterator[None]:
 
 
 class _LockBusy(DatabaseUnavailable):
-    """A transaction was undone, because another held a lock that it needed."""
+    """A transaction was rolled back because another transaction held a lock that it needed."""
 
 
 class Database:
-    """A database and the threads that use it. It connects on first use, and again after `close`."""
+    """A database and the threads that run its transactions. It connects on first use, and again after `close`."""
 
     def __init__(self, url: str, cipher: Cipher | None = None) -> None:
         self._url = engines.parse_url(url)
         self._is_sqlite = self._url.get_backend_name() == "sqlite"
         self._readers = ThreadPoolExecutor(_THREADS, "retinue-sql")
-        if self._is_sqlite:  # It takes one writer at a time, and a queue is quicker than its sleep-and-retry.
+        if self._is_sqlite:  # SQLite allows one writer, and one queueing thread is quicker than its busy-wait.
             self._engine = engines.sqlite_engine(self._url, _THREADS + 1)
             self._writers = ThreadPoolExecutor(1, "retinue-sql-write")
         else:
@@ -66,29 +69,30 @@ class Database:
         self._write_queues = WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock]()
         self._schema_lock = threading.Lock()
         self._schema_checked = False
-        self._key_unmarked = cipher is not None
+        self._must_write_key_check = cipher is not None
 
     @property
     def has_answered(self) -> bool:
-        """Whether it has ever worked for this process, which tells an outage from a wrong URL."""
+        """Return True if this process has ever reached the database. That distinguishes an outage from a wrong URL."""
         return self._schema_checked
 
     async def read(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `work` in a thread with a session for reading, and return its result."""
         return await self._in_thread(
             self._readers, lambda: self._transact(lambda session: work(session, *args, **kwargs), "read")
         )
 
     async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` in one transaction, which goes on to its end even if the caller is cancelled.
+        """Run `work` in one transaction, which runs to its end even if the caller is cancelled.
 
-        `work` may be undone and run again, so it must change nothing but the database.
+        `work` may be rolled back and run again, so it must change nothing but the database.
         """
         return await asyncio.shield(
             self._write(lambda: self._transact(lambda session: work(session, *args, **kwargs), "write"))
         )
 
     async def upgrade(self) -> bool:
-        """Bring the schema up to date. Returns True if it was out of date."""
+        """Bring the schema up to date. Return True if the schema was out of date."""
         return await self._write(self._upgrade)
 
     def close(self) -> None:
@@ -98,8 +102,9 @@ class Database:
         return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
 
     async def _write(self, transaction: Callable[[], T]) -> T:
-        give_up_at, pause = time.monotonic() + _LOCK_PATIENCE_SECONDS, 0.01
-        async with self._place_in_queue():
+        """Run a write transaction in a thread, and retry it with backoff while another transaction holds a lock."""
+        give_up_at, pause = time.monotonic() + _LOCK_WAIT_SECONDS, 0.01
+        async with self._queue_lock():
             while True:
                 try:
                     return await self._in_thread(self._writers, transaction)
@@ -109,20 +114,23 @@ class Database:
                 pause = min(4 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
                 await asyncio.sleep(random.uniform(pause / 2, pause))
 
-    def _place_in_queue(self) -> AbstractAsyncContextManager[object]:
+    def _queue_lock(self) -> AbstractAsyncContextManager[object]:
+        """Return the lock that queues writes with this context's key, or a no-op if the context has no key."""
         if (key := _write_queue.get()) is None:
             return nullcontext()
         return self._write_queues.setdefault((asyncio.get_running_loop(), key), asyncio.Lock())
 
     def _transact(self, work: Callable[[Session], T], purpose: engines.Purpose) -> T:
+        """Run `work` in a transaction. On first use, check the schema and the encryption key beforehand."""
         if not self._schema_checked:
             self._check_schema()
-        if self._key_unmarked and purpose == "write":
-            self._commit(keys.mark, purpose)
-            self._key_unmarked = False
+        if self._must_write_key_check and purpose == "write":
+            self._commit(key_check.write, purpose)
+            self._must_write_key_check = False
         return self._commit(work, purpose)
 
-    def _commit(self, work: Callable[[Session], T], purpose: engines.Purpose, may_repeat: bool = True) -> T:
+    def _commit(self, work: Callable[[Session], T], purpose: engines.Purpose, may_retry: bool = True) -> T:
+        """Run `work` under the current tenant scope, commit, and pass its observations to the observer."""
         is_committing = False
         try:
             with self._transaction(purpose) as connection, Session(connection) as session:
@@ -131,13 +139,14 @@ class Database:
                 session.flush()
                 is_committing = True
         except DBAPIError as error:
-            # A pooled connection can have been closed while it was idle, and a prune can take a definition's copy
-            # just as a run comes to need it. A commit whose answer was lost may have taken effect.
-            is_passing = error.connection_invalidated or isinstance(error, IntegrityError)
-            if may_repeat and is_passing and not is_committing:
-                return self._commit(work, purpose, may_repeat=False)
+            # Two errors go away on a retry: a pooled connection was closed while idle, or a prune deleted a
+            # definition's copy just as a run needed it. Never retry a failed commit, which may have taken effect.
+            is_transient = error.connection_invalidated or isinstance(error, IntegrityError)
+            if may_retry and is_transient and not is_committing:
+                return self._commit(work, purpose, may_retry=False)
             raise
-        for observer in self.observers[:1]:  # Workers that share a process share an observer.
+        # Each worker in a process registers an equivalent observer, so calling more than one would count twice.
+        for observer in self.observers[:1]:
             for observation in observations.of(session):
                 observer(observation)
         return result
@@ -149,6 +158,7 @@ class Database:
             yield connection
 
     def _check_schema(self) -> None:
+        """Check the schema and the encryption key, once per process. An outdated SQLite database is upgraded."""
         with self._schema_lock:
             if self._schema_checked:
                 return
@@ -161,7 +171,7 @@ class Database:
                 message = f"The database {self} lacks the current tables. Run `retinue db upgrade`."
                 raise RetinueError("database_outdated", message)
             with scopes.confined_to(None):
-                self._commit(keys.check, "read")
+                self._commit(key_check.verify, "read")
             self._schema_checked = True
 
     def _upgrade(self) -> bool:
@@ -174,10 +184,11 @@ class Database:
             Path(str(self._url.database)).parent.mkdir(parents=True, exist_ok=True)
 
     async def _in_thread(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        """Run `work` in one of the threads, and turn the database driver's errors into Retinue's errors."""
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
         except (DataError, UnicodeEncodeError) as error:
-            message = "A name or an id holds a character that none can have. Check it, and its encoding."
+            message = "A name or an id contains a character that cannot be stored. Check its spelling and encoding."
             raise RetinueError("invalid_input", message) from error
         except IntegrityError as error:
             logging.getLogger("retinue").error("A write broke one of the database's constraints.", exc_info=True)
@@ -188,7 +199,9 @@ class Database:
             raise RetinueError("internal_error", message) from error
         except (DBAPIError, OSError) as error:
             if isinstance(error, DBAPIError) and engines.gave_up_on_a_lock(error):
-                raise _LockBusy("database_unavailable", f"A lock in the database {self} is held. Try again.") from None
+                raise _LockBusy(
+                    "database_unavailable", f"Another transaction holds a lock in {self}. Try again."
+                ) from None
             raise self._unavailable(" ".join(str(getattr(error, "orig", error)).split())) from error
 
     def _unavailable(self, cause: str) -> DatabaseUnavailable:

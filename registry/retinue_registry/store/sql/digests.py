@@ -1,4 +1,7 @@
-"""Keyed digests, by which rows are found for a name that is stored encrypted. They cannot be guessed from names."""
+"""Keyed digests, which let queries find rows by a name that is stored encrypted.
+
+Without the installation's secret, nobody can compute a digest from a guessed name.
+"""
 
 import hmac
 from weakref import WeakKeyDictionary
@@ -12,7 +15,7 @@ _keys = WeakKeyDictionary[Engine, str]()
 
 
 def of(session: Session, name: str | None) -> str:
-    """The digest of a user's or a group's name. It is empty for no name."""
+    """Return the keyed digest of a name, such as a user's or a group's. Return an empty string if there is no name."""
     if not name:
         return ""
     if (engine := session.connection().engine) not in _keys:
@@ -21,5 +24,5 @@ def of(session: Session, name: str | None) -> str:
 
 
 def with_key(key: str, name: str) -> str:
-    """Stored digests depend on this, so it can never change."""
+    """Return the HMAC of a name under this key. The algorithm must never change, because the digests are stored."""
     return hmac.digest(key.encode(), name.encode(errors="surrogatepass"), "sha256").hex()[:32]

@@ -1,4 +1,4 @@
-"""Inserts of rows that the transaction does not use again. They skip the session, and so build no row object."""
+"""Inserts of rows that the transaction does not use again. They bypass the ORM, which saves building row objects."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,13 +21,13 @@ def append_all(session: Session, table: type[Table], rows: Sequence[Mapping[str,
 
 
 def insert_if_absent(session: Session, table: type[Table], **values: Any) -> bool:
-    """Insert a row that two transactions may race for. Returns True if this transaction inserted it."""
+    """Insert a row unless its key exists already, and return True if it was inserted. This is safe in a race."""
     connection = session.connection()
     return connection.execute(_insert_if_absent(table, connection.dialect.name), values).rowcount == 1
 
 
 def add_up(session: Session, table: type[Table], rows: Sequence[Mapping[str, Any]], sums: Sequence[str]) -> None:
-    """Insert the rows. Where one's key exists, add its `sums` to those of that row instead."""
+    """Insert the rows. If a row's key exists already, add the columns named in `sums` to the stored row instead."""
     connection = session.connection()
     statement = _dialect_insert(table, connection.dialect.name)
     added = {name: statement.table.c[name] + statement.excluded[name] for name in sums}

@@ -1,4 +1,4 @@
-"""Rows by primary key, for the paths that every run takes. `Session.get` builds its statement anew each time."""
+"""Quick lookups by primary key, for the code that every run executes. `Session.get` rebuilds its query on each call."""
 
 import functools
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ Row = TypeVar("Row", bound=Table)
 
 
 def find(session: Session, table: type[Row], key: str) -> Row | None:
+    """Return the row with this primary key, or `None`. A row that the session has loaded already needs no query."""
     held: Row | None = session.identity_map.get(session.identity_key(table, key))
     if held is not None and not instance_state(held).expired:
         return held

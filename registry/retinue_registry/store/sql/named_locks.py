@@ -1,4 +1,7 @@
-"""Locks on what has no row, held until the transaction ends. SQLite needs none, since it has one writer at a time."""
+"""Locks on things that have no row to lock. A lock is held until its transaction ends.
+
+They are advisory locks on PostgreSQL. SQLite needs no such locks, because it allows only one writer at a time.
+"""
 
 import hashlib
 
@@ -6,13 +9,14 @@ from sqlalchemy import Connection, func, select
 
 
 def take(connection: Connection, name: str, *, shared: bool = False) -> None:
+    """Take the lock with this name, waiting if another transaction holds it."""
     if connection.dialect.name == "postgresql":
         lock = func.pg_advisory_xact_lock_shared if shared else func.pg_advisory_xact_lock
         connection.execute(select(lock(_key(name))))
 
 
 def take_if_free(connection: Connection, name: str) -> bool:
-    """Returns False if another transaction holds the lock."""
+    """Take the lock with this name without waiting. Return False if another transaction holds it."""
     if connection.dialect.name != "postgresql":
         return True
     return bool(connection.scalar(select(func.pg_try_advisory_xact_lock(_key(name)))))

@@ -1,4 +1,4 @@
-"""What a transaction did, for telemetry. Observers are called after the commit, and so at most once."""
+"""Notes of what a transaction did, for telemetry. Observers get them after the commit, and therefore at most once."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -21,7 +21,7 @@ class ModelCalled:
     model: ModelBinding
     started_at: datetime
     usage: Usage | None
-    """What the response used, or `None` if the request failed."""
+    """The tokens and cost of the response, or `None` if the request failed."""
     finish_reason: str | None = None
 
 
@@ -34,7 +34,7 @@ class ToolCalled:
 
 @dataclass(frozen=True)
 class ApprovalAcknowledged:
-    """A run has acted on the end of its approval."""
+    """A run has acted on an approval that was decided, expired or withdrawn."""
 
     run: RunRow
     approval: ApprovalRow
@@ -44,8 +44,10 @@ Observation = RunEnded | ModelCalled | ToolCalled | ApprovalAcknowledged
 
 
 def add(session: Session, observation: Observation) -> None:
+    """Queue an observation, which is passed to the database's observer if the transaction commits."""
     session.info.setdefault("observations", []).append(observation)
 
 
 def of(session: Session) -> list[Observation]:
+    """Return the observations that the session's transaction has queued."""
     return list(session.info.get("observations", ()))

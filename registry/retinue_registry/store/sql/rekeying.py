@@ -1,4 +1,4 @@
-"""Encrypting everything anew with the first key, so that older keys can be retired."""
+"""Re-encrypting the whole database with the first encryption key, so that older keys can be retired."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _BATCH = 100
 
 
 async def encrypt_all(database: Database) -> int:
-    """Encrypt every content column with the first key. Returns the number of values written."""
+    """Encrypt every content column with the first key, and return the number of values written."""
     if database.cipher is None:
         raise RetinueError("invalid_setting", "Set RETINUE_ENCRYPTION_KEYS first. `retinue db new-key` makes a key.")
     count = 0
@@ -29,12 +29,13 @@ async def encrypt_all(database: Database) -> int:
 def _encrypt_batch(
     session: Session, table: Table, column: Column[Any], after: tuple[Any, ...] | None
 ) -> list[tuple[Any, ...]]:
+    """Re-encrypt one column in the next batch of rows after the key `after`, and return those rows' primary keys."""
     key, stored, connection = tuple_(*table.primary_key), type_coerce(column, Text), session.connection()
     query = select(*table.primary_key, stored.label("stored")).where(column.is_not(None)).order_by(*table.primary_key)
     rows = connection.execute((query.where(key > after) if after else query).limit(_BATCH)).all()
     for *row_key, old in rows:
         new = encryption.seal(encryption.unseal(old, connection.dialect), connection.dialect)
-        # A worker that has changed the value meanwhile has encrypted it itself.
+        # Skip a value that a worker has changed since it was read, because the worker has encrypted the new value.
         connection.execute(
             update(table).where(key == tuple(row_key), stored == old).values({column: type_coerce(new, Text)})
         )

@@ -1,4 +1,4 @@
-"""Checking and upgrading the schema. Alembic is slow to import, so only an upgrade loads it."""
+"""Checking and upgrading the schema. Alembic is slow to import, so it is imported only for an upgrade."""
 
 import threading
 from pathlib import Path
@@ -16,11 +16,11 @@ _alembic_lock = threading.Lock()  # Alembic keeps the running migration in modul
 
 
 def is_current(connection: Connection) -> bool:
-    """Whether the schema is the one that this code needs. A newer one is refused."""
+    """Return True if the database has the schema that this code needs. Raise an error if its schema is newer."""
     if not inspect(connection).has_table(VERSION_TABLE):
         return False
     found = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
-    # A migration's file starts with its revision, and revisions sort in the order that they apply.
+    # A migration's file name starts with its revision, and revisions sort in the order in which they are applied.
     known = sorted(file.name.partition("_")[0] for file in MIGRATIONS.glob("versions/[0-9]*.py"))
     if found is not None and found not in known:
         message = f"The database has schema {found}, from a newer Retinue. Upgrade the retinue package."
@@ -29,7 +29,7 @@ def is_current(connection: Connection) -> bool:
 
 
 def upgrade(connection: Connection) -> bool:
-    """Migrate inside the caller's writing transaction. Returns True if any migration ran."""
+    """Run the pending migrations inside the caller's write transaction. Return True if any migration ran."""
     from alembic import command
     from alembic.config import Config
 
@@ -46,7 +46,10 @@ def upgrade(connection: Connection) -> bool:
 
 
 def _lock_tables(connection: Connection) -> None:
-    """Take all locks before any change. Workers take theirs in other orders, so give way before a deadlock."""
+    """Lock all of Retinue's tables before a migration changes any of them.
+
+    Workers take their locks in other orders, so a short timeout makes the upgrade back off before a deadlock forms.
+    """
     names = [name for name in inspect(connection).get_table_names() if name in Table.metadata.tables]
     connection.execute(text("SET LOCAL lock_timeout = '200ms'"))
     for name in sorted(names, key=lambda name: name != TreeRow.__tablename__):

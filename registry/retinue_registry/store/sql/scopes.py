@@ -1,6 +1,6 @@
-"""A tenant is a scope: while one is set, every query finds that tenant's rows, and no others.
+"""Tenant isolation. While a tenant scope is set, every query finds only that tenant's rows.
 
-So what belongs to another tenant is missing in exactly the way that an unknown id is, and no caller can forget it.
+Another tenant's row therefore looks exactly like a row that does not exist, and no caller can forget the filter.
 """
 
 import functools
@@ -23,44 +23,50 @@ from retinue_registry.store.sql.tables import (
     DefinitionCopyRow,
     LabelRow,
     NameRow,
-    OfferRow,
+    PromptAndToolsRow,
     QuotaRow,
     RunRow,
     Table,
     VersionRow,
 )
 
-SHARED = (CatalogRow, NameRow, VersionRow, LabelRow, DefinitionCopyRow, OfferRow)
-"""The tables that all tenants read. The last two are found only through a run. Every other is confined."""
+SHARED = (CatalogRow, NameRow, VersionRow, LabelRow, DefinitionCopyRow, PromptAndToolsRow)
+"""The tables that all tenants may read. Every other table is filtered by the scope.
+
+Definition copies and stored prompts are safe to share, because they are reached only through a run.
+"""
 
 UNSCOPED: dict[str, Any] = {"is_unscoped": True}
-"""The execution options of a query that has to see past the scope.
+"""The execution options that exempt a query from the tenant scope.
 
-Either the caller never gets its rows, or they are reached through a row that it may read, as a file is by its link.
+Use them only if the caller never gets the rows, or reaches them through a row that it may read, such as a file's link.
 """
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The tenant, and optionally the one user, whose rows queries may find."""
+
     tenant: str
-    """Empty for the runs that have none."""
+    """The tenant's name. An empty name selects the runs that have no tenant."""
     user: str | None = None
-    """If it is set, only this user's rows are found."""
+    """The user's name. If it is set, queries find only this user's rows."""
 
 
 NOTHING = Scope(" ")
-"""No tenant can have this name."""
+"""A scope that finds no tenant's rows, because no tenant can have this name."""
 
 _current = ContextVar[Scope | None]("scope", default=None)
 
 
 def current() -> Scope | None:
+    """Return the tenant scope of the running task, or `None` if the task may read the whole installation."""
     return _current.get()
 
 
 @contextmanager
 def confined_to(scope: Scope | None) -> Iterator[None]:
-    """Set the scope of this task, and of those that it starts. `None` is the whole installation."""
+    """Set the tenant scope for this task and the tasks that it starts. `None` allows the whole installation."""
     token = _current.set(scope)
     try:
         yield
@@ -69,12 +75,12 @@ def confined_to(scope: Scope | None) -> Iterator[None]:
 
 
 def change_to(scope: Scope | None) -> None:
-    """Replace the scope, until the `confined_to` around this call ends."""
+    """Replace the current tenant scope until the enclosing `confined_to` block ends."""
     _current.set(scope)
 
 
 def check_owner(tenant: str | None, user: str | None) -> None:
-    """Refuse to store a tree that the current scope could not read."""
+    """Raise `forbidden` if a run for this tenant and user would be outside the current tenant scope."""
     if scope := current():
         if (tenant or "") != scope.tenant:
             raise RetinueError("forbidden", "You can start runs only in your own tenant. Leave the tenant out.")
@@ -83,13 +89,14 @@ def check_owner(tenant: str | None, user: str | None) -> None:
 
 
 def check_budget(budget: Budget, ceiling: Budget) -> None:
+    """Raise `forbidden` if a caller with a tenant scope asks for any limit above the ceiling."""
     if current() and (raised := budget.limits_above(ceiling)):
         most = ", ".join(f"{name} {value}" for name, value in ceiling.model_dump(mode="json").items() if name in raised)
         raise RetinueError("forbidden", f"You can lower a budget, but not raise it. Ask for at most {most}.")
 
 
 def apply(session: Session) -> None:
-    """Add the current scope's conditions to each query of the session's transaction."""
+    """Add the conditions of the current tenant scope to each query in the session's transaction."""
     if (scope := current()) is None:
         return
     criteria = _criteria(scope.tenant, digests.of(session, scope.user))
@@ -112,6 +119,10 @@ def _criteria(tenant: str, user_digest: str) -> list[LoaderCriteriaOption]:
 
 
 def _condition(table: Any, tenant: str, user_digest: str) -> ColumnElement[bool]:
+    """Return the condition that limits a table to the rows of one tenant or user.
+
+    A table without owner columns is filtered through its tree or run. A table with neither shows no rows.
+    """
     if table is QuotaRow and not user_digest:
         is_default = col(QuotaRow.tenant).in_(["", EACH]) & col(QuotaRow.user_digest).in_(["", EACH])
         return is_default | (col(QuotaRow.tenant) == tenant)

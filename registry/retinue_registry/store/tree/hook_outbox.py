@@ -1,7 +1,8 @@
-"""The outbox of hooks.
+"""The outbox of events for the app's hooks.
 
-An event is written with the change that it reports. A worker then replaces it by one delivery for each of its hooks,
-which stays until that hook has handled it. So no hook's backlog is in another's way.
+An event is written in the same transaction as the change that it reports. A worker then replaces the event with one
+delivery for each hook, which stays until that hook has handled it. One hook's backlog therefore never delays another
+hook.
 """
 
 import uuid
@@ -18,15 +19,17 @@ from retinue_registry.store.sql import inserts
 from retinue_registry.store.sql.batches import BATCH, delete_batch
 from retinue_registry.store.sql.tables import DeliveryRow, OutboxRow, RunRow
 
-_KEPT_FOR_OTHERS = timedelta(minutes=10)
+_KEPT_FOR_OTHER_WORKERS = timedelta(minutes=10)
 
 
 def add(session: Session, run: RunRow, kind: str, approval_id: str | None = None) -> None:
+    """Add an event about a run to the outbox. Trials send no events to hooks."""
     if not run.is_trial:
         _add(session, run.task_queue, kind, run_id=run.id, approval_id=approval_id)
 
 
 def add_without_run(session: Session, task_queue: str, kind: str, details: dict[str, Any]) -> None:
+    """Add an event that is not about a run, such as a quota alert, to the outbox."""
     _add(session, task_queue, kind, details=details)
 
 
@@ -35,12 +38,12 @@ def _add(session: Session, task_queue: str, kind: str, **subject: Any) -> None:
 
 
 def has_events(session: Session, task_queue: str, kinds: Collection[str]) -> bool:
-    return session.exec(_events(task_queue, kinds).limit(1)).first() is not None
+    return session.exec(_select_events(task_queue, kinds).limit(1)).first() is not None
 
 
 def fan_out(session: Session, task_queue: str, hooks: Mapping[str, Collection[str]]) -> None:
-    """Replace a batch of events by their deliveries. `hooks` has the hooks' names, by kind of event."""
-    for event in session.exec(_events(task_queue, hooks).limit(BATCH).with_for_update(skip_locked=True)).all():
+    """Replace a batch of events with one delivery for each hook. `hooks` maps each kind of event to hook names."""
+    for event in session.exec(_select_events(task_queue, hooks).limit(BATCH).with_for_update(skip_locked=True)).all():
         fields = event.model_dump(exclude={"id", "taken_by"})
         for hook in set(hooks[event.kind]) - {name.partition(":")[2] for name in event.taken_by}:
             inserts.append(session, DeliveryRow, event_id=event.id, hook=hook, **fields)
@@ -48,6 +51,7 @@ def fan_out(session: Session, task_queue: str, hooks: Mapping[str, Collection[st
 
 
 def due(session: Session, task_queue: str, kind: str, hook: str, limit: int) -> list[DeliveryRow]:
+    """Return up to `limit` of one hook's deliveries that are due, longest overdue first."""
     query = select(DeliveryRow).where(
         DeliveryRow.task_queue == task_queue, DeliveryRow.kind == kind, DeliveryRow.hook == hook
     )
@@ -55,30 +59,30 @@ def due(session: Session, task_queue: str, kind: str, hook: str, limit: int) -> 
 
 
 def lease(session: Session, delivery: DeliveryRow, duration: timedelta) -> bool:
-    """Lease the delivery to this worker. Returns False if another worker leased it first."""
-    unleased = update(DeliveryRow).where(_is(delivery), col(DeliveryRow.attempts) == delivery.attempts)
+    """Reserve a delivery for this worker, and count the attempt. Return False if another worker reserved it first."""
+    unleased = update(DeliveryRow).where(_has_key_of(delivery), col(DeliveryRow.attempts) == delivery.attempts)
     return session.exec(unleased.values(attempts=delivery.attempts + 1, due_at=now() + duration)).rowcount == 1
 
 
 def postpone(session: Session, delivery: DeliveryRow, delay: timedelta) -> None:
-    session.exec(update(DeliveryRow).where(_is(delivery)).values(due_at=now() + delay))
+    session.exec(update(DeliveryRow).where(_has_key_of(delivery)).values(due_at=now() + delay))
 
 
 def remove(session: Session, delivery: DeliveryRow) -> None:
-    session.exec(delete(DeliveryRow).where(_is(delivery)))
+    session.exec(delete(DeliveryRow).where(_has_key_of(delivery)))
 
 
 def remove_unwanted(session: Session, task_queue: str, hooks: Mapping[str, Collection[str]]) -> bool:
-    """Remove a batch of what has no hook here. Returns True if more may be left.
+    """Delete a batch of the events and deliveries for which this worker has no hook. Return True if more may be left.
 
-    It has to be long overdue, since during a deployment another worker may have the hook.
+    Only rows that are long overdue are deleted, because during a deployment another worker may have the hook.
     """
     named = [(kind, hook) for kind, names in hooks.items() for hook in names]
     unwanted: dict[type[OutboxRow | DeliveryRow], ColumnElement[bool]] = {
         OutboxRow: col(OutboxRow.kind).not_in(hooks),
         DeliveryRow: tuple_(col(DeliveryRow.kind), col(DeliveryRow.hook)).not_in(named),
     }
-    overdue = now() - _KEPT_FOR_OTHERS
+    overdue = now() - _KEPT_FOR_OTHER_WORKERS
     return BATCH in [
         delete_batch(
             session, table, has_no_hook & (col(table.task_queue) == task_queue) & (col(table.due_at) < overdue)
@@ -87,11 +91,11 @@ def remove_unwanted(session: Session, task_queue: str, hooks: Mapping[str, Colle
     ]
 
 
-def _events(task_queue: str, kinds: Collection[str]) -> SelectOfScalar[OutboxRow]:
+def _select_events(task_queue: str, kinds: Collection[str]) -> SelectOfScalar[OutboxRow]:
     return select(OutboxRow).where(
         OutboxRow.task_queue == task_queue, col(OutboxRow.kind).in_(kinds), OutboxRow.due_at <= now()
     )
 
 
-def _is(delivery: DeliveryRow) -> ColumnElement[bool]:
+def _has_key_of(delivery: DeliveryRow) -> ColumnElement[bool]:
     return (col(DeliveryRow.event_id) == delivery.event_id) & (col(DeliveryRow.hook) == delivery.hook)

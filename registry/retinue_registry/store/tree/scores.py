@@ -1,4 +1,4 @@
-"""Scores on runs: one for each scorer and name."""
+"""Scores on runs. A run has at most one score for each scorer and score name."""
 
 from sqlmodel import Session, col, select
 
@@ -12,8 +12,9 @@ _MOST_SHOWN = 100
 
 
 def put(session: Session, run_id: str, score: NewScore, scorer: str) -> Score:
+    """Store a score on a run, replacing any score that the same scorer gave under the same name."""
     if (state := run_state.lock(session, run_id)).tree.pruned:
-        raise RetinueError("unknown_run", f"The run '{run_id}' is being pruned. Score another.")
+        raise RetinueError("unknown_run", f"The run '{run_id}' is being pruned, so it cannot be scored.")
     digest, root_id = digests.of(session, scorer), state.tree.root_id
     row = session.merge(ScoreRow(run_id=run_id, root_id=root_id, scorer=scorer, scorer_digest=digest, **dict(score)))
     samples.note_change(session, state.tree)
@@ -21,5 +22,6 @@ def put(session: Session, run_id: str, score: NewScore, scorer: str) -> Score:
 
 
 def of_run(session: Session, run_id: str) -> tuple[Score, ...]:
+    """Return a run's newest scores, newest first."""
     query = select(ScoreRow).where(ScoreRow.run_id == run_id).order_by(col(ScoreRow.time).desc()).limit(_MOST_SHOWN)
     return tuple(Score.model_validate(dict(row)) for row in session.exec(query))

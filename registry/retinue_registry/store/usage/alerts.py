@@ -1,4 +1,4 @@
-"""Telling hooks that a quota is nearly or wholly spent. That is noticed as charges are summed, or it is set."""
+"""Notifying hooks that a quota is nearly or fully used. This is checked when charges are summed or a quota is set."""
 
 from typing import Any
 
@@ -15,27 +15,34 @@ _PERCENTS = (80, 100)
 
 
 def sum_up(session: Session) -> bool:
-    """Move a batch of charges into the totals, and tell of the thresholds passed. Returns True if more may be left."""
+    """Move a batch of charges into the totals, and send the quota alerts that are due.
+
+    Return True if more may be left.
+    """
     moved, checked = charges.move_to_totals(session), set()
     for spender, task_queue in {Spender.of(charge): charge.task_queue for charge in moved}.items():
-        for row in enforcement.rows_for(session, spender):
-            if (key := key_of(row, spender)) not in checked:
+        for row in enforcement.quota_rows_for(session, spender):
+            if (key := alert_key(row, spender)) not in checked:
                 checked.add(key)
-                tell(session, key, enforcement.with_use(session, row, spender), task_queue)
+                notify_hooks(session, key, enforcement.view_with_use(session, row, spender), task_queue)
     return len(moved) == BATCH
 
 
-def key_of(quota_row: Any, spender: Spender) -> tuple[str, str, str]:
+def alert_key(quota_row: Any, spender: Spender) -> tuple[str, str, str]:
+    """Return the primary key of the `QuotaAlertRow` for this quota and spender."""
     return quota_row.id, spender.tenant, spender.user_digest if quota_row.user_digest else ""
 
 
-def tell(session: Session, key: tuple[str, str, str], quota: Quota, task_queue: str) -> None:
-    """Tell hooks of the thresholds that they have not heard of. The caller holds the lock on the totals."""
+def notify_hooks(session: Session, key: tuple[str, str, str], quota: Quota, task_queue: str) -> None:
+    """Notify hooks of each threshold that the quota has newly reached in its current period.
+
+    The caller must hold the lock on the totals, so that no alert is sent twice.
+    """
     if not (reached := [percent for percent in _PERCENTS if round(100 * quota.share_used, 6) >= percent]):
         return
     last = session.get(QuotaAlertRow, key)
-    told = last.percent if last and last.resets_at == quota.resets_at else 0
-    for percent in [percent for percent in reached if percent > told]:
+    notified = last.percent if last and last.resets_at == quota.resets_at else 0
+    for percent in [percent for percent in reached if percent > notified]:
         details = {"quota": quota.model_dump(mode="json"), "percent": percent}
         hook_outbox.add_without_run(session, task_queue, "quota.reached", details)
         subject = dict(zip(("quota_id", "tenant", "user_digest"), key, strict=True))

@@ -1,7 +1,7 @@
 """Recording what runs spend.
 
-A run only appends charges, so that it never waits for a row that other runs write too. Workers then move the charges
-into totals. Readers add both up, so it makes no difference to them how far that has got.
+A run only appends charges, so it never waits for a row that other runs also write. Workers later move the charges into
+totals. Readers add charges and totals together, so their result does not depend on how many charges have been moved.
 """
 
 from collections.abc import Sequence
@@ -27,11 +27,13 @@ _KEYS = ("start", "tenant", "user_digest", "agent", "version", "model", "is_tria
 
 
 def add_run(session: Session, run: RunRow, user: str | None, definition: Definition) -> None:
+    """Append a charge that counts the start of a run."""
     model = str(definition.model) if definition.kind == "agent" else ""
     _add(session, run, user, model, runs=1, roots=int(run.parent_id is None))
 
 
 def add_response(session: Session, run: RunRow, user: str | None, model: str, usage: Usage) -> None:
+    """Append a charge for the tokens and cost of one model response."""
     tokens = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
     _add(session, run, user, model, **tokens, cost=usage.cost or 0.0, unpriced_calls=int(usage.cost is None))
 
@@ -54,21 +56,26 @@ def _add(session: Session, run: RunRow, user: str | None, model: str, **sums: fl
 
 
 def any_left(session: Session) -> bool:
+    """Return True if any charge has not been moved into the totals yet."""
     return session.exec(select(ChargeRow.id).limit(1)).first() is not None
 
 
 def move_to_totals(session: Session) -> Sequence[Any]:
-    """Move a batch of charges, and return them. Only one transaction at a time does this, and others move none."""
+    """Move a batch of charges into the totals, and return the moved charges.
+
+    Only one transaction does this at a time. Any other transaction moves nothing and returns an empty list.
+    """
     if not named_locks.take_if_free(connection := session.connection(), TOTALS_LOCK):
         return []
     if not (charges := connection.execute(select(ChargeRow).order_by(col(ChargeRow.id)).limit(BATCH)).all()):
         return []
-    inserts.add_up(session, TotalRow, [row for period in PERIODS for row in _summed(charges, period)], SUMS)
+    inserts.add_up(session, TotalRow, [row for period in PERIODS for row in _sum_by_period(charges, period)], SUMS)
     connection.execute(delete(ChargeRow).where(col(ChargeRow.id).in_([charge.id for charge in charges])))
     return charges
 
 
-def _summed(charges: Sequence[Any], period: Period) -> list[dict[str, Any]]:
+def _sum_by_period(charges: Sequence[Any], period: Period) -> list[dict[str, Any]]:
+    """Sum the charges into rows of totals for this kind of period. Only hourly totals keep users apart."""
     totals: dict[tuple[Any, ...], dict[str, Any]] = {}
     for charge in charges:
         keys = {name: getattr(charge, name) for name in (*_KEYS, "user")} | {"start": start_of(period, charge.start)}

@@ -1,6 +1,6 @@
-"""Which quotas hold for a run, and whether they are spent.
+"""Finding the quotas that apply to a run, and checking whether they are used up.
 
-These queries see past the scope: a user's start counts against the whole tenant's quota.
+These queries ignore the tenant scope, because one user's run counts against the whole tenant's quota.
 """
 
 import functools
@@ -28,34 +28,42 @@ _CANDIDATES = select(QuotaRow).where(
 
 
 class Spender(NamedTuple):
+    """The tenant and the user whose quotas a run counts against."""
+
     tenant: str
     user_digest: str
     user: str | None
 
     @classmethod
     def of(cls, row: Any) -> "Spender":
-        """The spender of a tree's row, or of a charge's."""
+        """Return the spender named in a row, such as a tree's row or a charge's row."""
         return cls(row.tenant, row.user_digest, row.user)
 
 
 def check_start(session: Session, spender: Spender) -> None:
-    """Raise `QuotaExceeded` unless a root may start. Roots are counted under a lock, so that `max_runs` is exact."""
-    rows = rows_for(session, spender)
+    """Raise `QuotaExceeded` if a quota forbids the spender to start another root run.
+
+    Root runs are counted under a lock, so that concurrent starts cannot exceed `max_runs`.
+    """
+    rows = quota_rows_for(session, spender)
     if any(row.max_runs is not None for row in rows):
         whole_tenant = any(row.max_runs is not None and not row.user_digest for row in rows)
         named_locks.take(session.connection(), f"starts {spender.tenant}/{'' if whole_tenant else spender.user_digest}")
-    if refusal := spent([with_use(session, row, spender) for row in rows], ["cost", "tokens", "runs"]):
+    if refusal := spent([view_with_use(session, row, spender) for row in rows], ["cost", "tokens", "runs"]):
         raise refusal
 
 
 def on_model_calls(session: Session, spender: Spender) -> list[Quota]:
-    """The quotas that bound the spender's tokens or cost."""
-    rows = [row for row in rows_for(session, spender) if row.max_cost is not None or row.max_tokens is not None]
-    return [with_use(session, row, spender) for row in rows]
+    """Return the quotas that limit the spender's tokens or cost, each with its current use."""
+    rows = [row for row in quota_rows_for(session, spender) if row.max_cost is not None or row.max_tokens is not None]
+    return [view_with_use(session, row, spender) for row in rows]
 
 
 def spent(quotas: Sequence[Quota], measures: Sequence[str] = ("cost", "tokens")) -> QuotaExceeded | None:
-    """The refusal by the spent quota that lasts longest, if any is spent."""
+    """Return a `QuotaExceeded` error if any of the quotas is used up in one of the measures, otherwise `None`.
+
+    If several quotas are used up, the error names the quota that resets last.
+    """
     for quota in sorted(quotas, key=lambda quota: quota.resets_at, reverse=True):
         for measure, limit in quota.limits.items():
             if measure in measures and getattr(quota.used, measure) >= limit:
@@ -68,32 +76,38 @@ def spent(quotas: Sequence[Quota], measures: Sequence[str] = ("cost", "tokens"))
     return None
 
 
-def rows_for(session: Session, spender: Spender) -> list[Any]:
+def quota_rows_for(session: Session, spender: Spender) -> list[Any]:
+    """Return the rows of the quotas that apply to the spender."""
     if not (spender.tenant or spender.user_digest):
         return []
     by_subject, parameters = defaultdict(list), {"tenant": spender.tenant, "user_digest": spender.user_digest}
     for row in session.connection().execute(_CANDIDATES, parameters, execution_options=UNSCOPED):
         by_subject[row.tenant, row.user_digest].append(row)
-    return applying(by_subject, spender.tenant, spender.user_digest)
+    return applicable_rows(by_subject, spender.tenant, spender.user_digest)
 
 
-def applying(by_subject: Mapping[tuple[str, str], list[Any]], tenant: str, user_digest: str) -> list[Any]:
-    """The tenant's quotas and the user's. Of each, those of the most specific subject that has any."""
+def applicable_rows(by_subject: Mapping[tuple[str, str], list[Any]], tenant: str, user_digest: str) -> list[Any]:
+    """Return the quota rows that apply to a tenant and a user, given all rows by (tenant, user digest).
+
+    For the tenant and for the user alike, only the most specific quotas apply: a quota of their own replaces the
+    defaults.
+    """
     of_tenant = [(tenant, ""), (EACH, "")] if tenant else []
     of_user = [(tenant, user_digest), ("", user_digest), (tenant, EACH), ("", EACH)] if user_digest else []
     return [row for subjects in (of_tenant, of_user) for row in next(filter(None, map(by_subject.get, subjects)), [])]
 
 
-def with_use(session: Session, row: Any, spender: Spender) -> Quota:
+def view_with_use(session: Session, row: Any, spender: Spender) -> Quota:
+    """Return the `Quota` for a quota's row, with what the spender has used in the current period."""
     period, moment = "hour" if row.user_digest else row.per, now()
     parameters = {"since": start_of(row.per, moment), "before": end_of(row.per, moment), **spender._asdict()}
-    found = session.connection().execute(_sums(period), parameters, execution_options=UNSCOPED).one()
+    found = session.connection().execute(_usage_query(period), parameters, execution_options=UNSCOPED).one()
     return view(row, use_of(found, spender.tenant, spender.user if row.user_digest else None))
 
 
 @functools.cache
-def _sums(period: Period) -> Select[Any]:
-    """The query for a tenant's spend in a day or a month, or for a user's in a range of hours."""
+def _usage_query(period: Period) -> Select[Any]:
+    """Build the query that sums a tenant's usage in a day or a month. If `period` is "hour", it sums a user's usage."""
     since, before = bindparam("since", type_=UTCDateTime()), bindparam("before", type_=UTCDateTime())
     user_digest: Any = bindparam("user_digest") if period == "hour" else None
     rows = totals.spend_in(
@@ -103,10 +117,12 @@ def _sums(period: Period) -> Select[Any]:
 
 
 def use_of(sums: Any, tenant: str, user: str | None) -> QuotaUse:
+    """Convert a row of summed usage into a `QuotaUse`. Only root runs count as runs."""
     tokens = sums.input_tokens + sums.output_tokens
     return QuotaUse(tenant=tenant or None, user=user, runs=sums.roots, tokens=tokens, cost=totals.rounded(sums.cost))
 
 
 def view(row: Any, used: QuotaUse) -> Quota:
+    """Build the public `Quota` from a quota's row and its use."""
     stored = {name: getattr(row, name) for name in ("id", "user", "per", "max_cost", "max_tokens", "max_runs")}
     return Quota(**stored, tenant=row.tenant or None, used=used, resets_at=end_of(row.per, now()))

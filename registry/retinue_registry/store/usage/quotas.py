@@ -1,4 +1,4 @@
-"""Quotas, as admins set and read them."""
+"""Setting, deleting and listing quotas."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _LIMITS = {"max_cost", "max_tokens", "max_runs"}
 
 
 def save(session: Session, setting: QuotaSetting, actor: str, task_queue: str) -> str:
-    """Set a quota, in place of any that its subject has for that period. Returns its id."""
+    """Set a quota and return its id. It replaces any quota that the same tenant or user has for the same period."""
     tenant, user_digest = _subject(session, setting)
     quota_id = _id(tenant, user_digest, setting.per)
     named_locks.take(session.connection(), charges.TOTALS_LOCK)
@@ -34,16 +34,20 @@ def save(session: Session, setting: QuotaSetting, actor: str, task_queue: str) -
         )
         _note_change(session, session.merge(row), "quota.set", actor)
         session.flush()
-        for _, spender, quota in _uses(session, [row]):  # Whoever is over the new limit can spend nothing more.
-            alerts.tell(session, alerts.key_of(row, spender), quota, task_queue)
+        # Alert now: whoever is over the new limit can spend nothing more, so no later charge would cause an alert.
+        for _, spender, quota in _use_by_spender(session, [row]):
+            alerts.notify_hooks(session, alerts.alert_key(row, spender), quota, task_queue)
     return quota_id
 
 
 def remove(session: Session, selection: QuotaSelection, actor: str) -> list[Quota]:
+    """Delete and return a tenant's or user's quotas, for one period or all. Raise `unknown_quota` if there are none."""
     subject = _subject(session, selection)
     ids = [_id(*subject, per) for per in get_args(QuotaPeriod) if selection.per in (None, per)]
     if not (rows := session.exec(select(QuotaRow).where(col(QuotaRow.id).in_(ids)).with_for_update()).all()):
-        raise RetinueError("unknown_quota", "There is no such quota. Check whom it is for.", Remedy.LIST_QUOTAS)
+        raise RetinueError(
+            "unknown_quota", "There is no such quota. Check its tenant, user and period.", Remedy.LIST_QUOTAS
+        )
     for row in rows:
         _note_change(session, row, "quota.deleted", actor)
         session.delete(row)
@@ -51,34 +55,40 @@ def remove(session: Session, selection: QuotaSelection, actor: str) -> list[Quot
 
 
 def get(session: Session, quota_id: str) -> Quota:
-    return _with_use(session, [session.get_one(QuotaRow, quota_id)])[0]
+    return _views_with_highest_use(session, [session.get_one(QuotaRow, quota_id)])[0]
 
 
 def page(session: Session, after: str | None, limit: int | None, tenant: str | None) -> list[Quota]:
-    """With a `tenant`, which has to be the current scope's, the default is left out if it has a quota of its own."""
+    """Return one page of quotas with their use. `tenant`, if given, must be the tenant of the current scope.
+
+    The default for all tenants is left out if `tenant` has a quota of its own.
+    """
     query = select(QuotaRow).where(col(QuotaRow.id) > (after or "")).order_by(col(QuotaRow.id)).limit(limit)
     if tenant and session.exec(select(QuotaRow).where(QuotaRow.tenant == tenant, QuotaRow.user_digest == "")).first():
         query = query.where(QuotaRow.tenant != EACH)
-    return _with_use(session, session.exec(query).all())
+    return _views_with_highest_use(session, session.exec(query).all())
 
 
-def _with_use(session: Session, rows: Sequence[QuotaRow]) -> list[Quota]:
-    """Each quota with the use of whoever is nearest to its limit."""
+def _views_with_highest_use(session: Session, rows: Sequence[QuotaRow]) -> list[Quota]:
+    """Return the quotas, each with the use of the tenant or user who is closest to its limit."""
     views = {row.id: enforcement.view(row, QuotaUse()) for row in rows}
-    for row, _, view in _uses(session, rows):
+    for row, _, view in _use_by_spender(session, rows):
         views[row.id] = max(view, views[row.id], key=lambda quota: quota.share_used)
     return list(views.values())
 
 
-def _uses(session: Session, rows: Sequence[QuotaRow]) -> Iterator[tuple[QuotaRow, Spender, Quota]]:
-    """Each of these quotas with each tenant or user that it holds for, and that has spent anything in its period."""
+def _use_by_spender(session: Session, rows: Sequence[QuotaRow]) -> Iterator[tuple[QuotaRow, Spender, Quota]]:
+    """Yield each quota's row with each tenant or user to whom it applies, and the `Quota` that shows their use.
+
+    Tenants and users who have spent nothing in the quota's current period are left out.
+    """
     by_subject, by_id = defaultdict[tuple[str, str], list[Any]](list), {row.id: row for row in rows}
     for one in session.connection().execute(select(QuotaRow), execution_options=UNSCOPED):
         by_subject[one.tenant, one.user_digest].append(one)
-    for per, is_users in {(row.per, bool(row.user_digest)) for row in rows}:
-        for spent in _spend_of_each(session, cast(Period, per), is_users).all():
-            for one in enforcement.applying(by_subject, spent.tenant, spent.user_digest):
-                if (row := by_id.get(one.id)) and (row.per, bool(row.user_digest)) == (per, is_users):
+    for per, per_user in {(row.per, bool(row.user_digest)) for row in rows}:
+        for spent in _usage_by_spender(session, cast(Period, per), per_user).all():
+            for one in enforcement.applicable_rows(by_subject, spent.tenant, spent.user_digest):
+                if (row := by_id.get(one.id)) and (row.per, bool(row.user_digest)) == (per, per_user):
                     yield (
                         row,
                         Spender.of(spent),
@@ -86,16 +96,18 @@ def _uses(session: Session, rows: Sequence[QuotaRow]) -> Iterator[tuple[QuotaRow
                     )
 
 
-def _spend_of_each(session: Session, per: Period, is_users: bool) -> Any:
+def _usage_by_spender(session: Session, per: Period, per_user: bool) -> Any:
+    """Query the usage in the current day or month: one row for each user if `per_user`, else one for each tenant."""
     since, before = start_of(per, now()), end_of(per, now())
-    rows = totals.spend_in([("hour" if is_users else per, since, before)], since, before, is_trial=False)
-    sums = totals.sums_of(rows, [rows.c.tenant, rows.c.user_digest] if is_users else [rows.c.tenant])
-    if is_users:
+    rows = totals.spend_in([("hour" if per_user else per, since, before)], since, before, is_trial=False)
+    sums = totals.sums_of(rows, [rows.c.tenant, rows.c.user_digest] if per_user else [rows.c.tenant])
+    if per_user:
         return session.connection().execute(sums.add_columns(func.max(rows.c.user).label("user")))
     return session.connection().execute(sums.add_columns(literal("").label("user_digest"), null().label("user")))
 
 
 def _subject(session: Session, subject: QuotaSubject) -> tuple[str, str]:
+    """Return the values of the `tenant` and `user_digest` columns that say whom a quota is for."""
     if subject.user is None:
         return subject.tenant or "", ""
     tenant = "" if subject.tenant in (None, EACH) else str(subject.tenant)
@@ -103,12 +115,12 @@ def _subject(session: Session, subject: QuotaSubject) -> tuple[str, str]:
 
 
 def _id(tenant: str, user_digest: str, per: str) -> str:
-    """Pages go by id, so it starts with what people would sort by."""
+    """Return a quota's id. Pages are ordered by id, so the id starts with the tenant, which people would sort by."""
     return "/".join([tenant, user_digest, per])
 
 
 def _note_change(session: Session, row: QuotaRow, action: str, actor: str) -> None:
-    """Audit a change, and let the hooks be told of the new limits' thresholds."""
+    """Audit a change to a quota, and reset its alerts so that hooks are notified of the new limits' thresholds."""
     session.exec(delete(QuotaAlertRow).where(col(QuotaAlertRow.quota_id) == row.id))
     details = row.model_dump(include={"user", "per", *_LIMITS}, exclude_none=True)
     audit.add(session, action, actor, "" if row.tenant == EACH else row.tenant, quota_id=row.id, **details)

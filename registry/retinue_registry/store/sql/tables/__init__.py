@@ -1,8 +1,8 @@
-"""The schema. Every change to it needs a migration, and a test compares the two.
+"""The database schema. Every change to the schema needs a migration, and a test compares the two.
 
-Importing any table imports them all, which scopes, migrations and re-keying rely on.
+Importing any table imports all of them. Tenant scopes, migrations and re-encryption rely on that.
 
-A `tenant` or a digest is empty where there is none, so that it can be compared, and be part of a key.
+A `tenant` or digest column holds an empty string instead of NULL, so that it can be compared and be part of a key.
 """
 
 from retinue_registry.store.sql.tables.base import Table
@@ -11,7 +11,7 @@ from retinue_registry.store.sql.tables.content import (
     FileLinkRow,
     FileRow,
     MessageRow,
-    OfferRow,
+    PromptAndToolsRow,
     RequestRow,
     SummaryRow,
     TextRow,
@@ -56,8 +56,8 @@ __all__ = [
     "LabelRow",
     "MessageRow",
     "NameRow",
-    "OfferRow",
     "OutboxRow",
+    "PromptAndToolsRow",
     "QuotaAlertRow",
     "QuotaRow",
     "RecordedCallRow",

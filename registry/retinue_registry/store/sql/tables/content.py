@@ -12,7 +12,7 @@ from retinue_registry.store.sql.tables.base import Table, index_where
 
 
 class MessageRow(Table, table=True):
-    """An immutable node of a transcript. Runs that go on from another's conversation share its nodes."""
+    """An immutable message, which points to the message before it. The runs of a conversation share these rows."""
 
     __tablename__ = "retinue_messages"
 
@@ -24,7 +24,7 @@ class MessageRow(Table, table=True):
 
 
 class SummaryRow(Table, table=True):
-    """What stands for a transcript from its start up to and including one message."""
+    """A summary that replaces a transcript's messages from the first up to and including `message_id`."""
 
     __tablename__ = "retinue_summaries"
 
@@ -32,10 +32,12 @@ class SummaryRow(Table, table=True):
     root_id: str = Field(index=True)
     text: str = content_column()
     question: str | None = content_column(default=None)
-    """If it ends in the middle of an exchange: what that one asked, which is still sent word for word."""
+    """The user's last question, if the summary ends before its answer. The model still gets it word for word."""
 
 
 class TextRow(Table, table=True):
+    """A text that is too long for Temporal's history, which holds only its `ref`."""
+
     __tablename__ = "retinue_texts"
 
     ref: str = Field(primary_key=True)
@@ -44,7 +46,7 @@ class TextRow(Table, table=True):
 
 
 class FileRow(Table, table=True):
-    """A file, stored once for its owner however many runs have it."""
+    """A file. It is stored once for each owner, however many runs use it."""
 
     __tablename__ = "retinue_files"
     __table_args__ = (index_where("retinue_files_expiring", "expires_at IS NOT NULL", "expires_at"),)
@@ -55,7 +57,7 @@ class FileRow(Table, table=True):
     info: FileInfo = content_column(FileInfo)
     is_complete: bool = False
     expires_at: datetime | None = time_column(default=None)
-    """Set from an upload until a run has it."""
+    """When an upload is deleted if no run uses it. It is cleared once a run does."""
 
 
 class FileChunkRow(Table, table=True):
@@ -64,11 +66,11 @@ class FileChunkRow(Table, table=True):
     file_id: str = Field(primary_key=True)
     position: int = Field(primary_key=True)
     data: str = content_column()
-    """In Base64."""
+    """The chunk's bytes, in Base64."""
 
 
 class FileLinkRow(Table, table=True):
-    """Makes a handle work in one lineage."""
+    """A link that lets the trees with one `lineage` (see `TreeRow`) read a file by its handle."""
 
     __tablename__ = "retinue_file_links"
 
@@ -79,8 +81,8 @@ class FileLinkRow(Table, table=True):
     created_at: datetime = time_column(default_factory=now)
 
 
-class OfferRow(Table, table=True):
-    """Instructions and tools, stored once for all the requests that had them."""
+class PromptAndToolsRow(Table, table=True):
+    """A prompt and its tools, stored once for all the model requests that included them."""
 
     __tablename__ = "retinue_offers"
 
@@ -89,7 +91,7 @@ class OfferRow(Table, table=True):
 
 
 class RequestRow(Table, table=True):
-    """What a run's requests had beside their messages, from this turn until the run's next row."""
+    """The parts of a run's model requests other than the messages. A row applies from its turn until the next row."""
 
     __tablename__ = "retinue_requests"
 
@@ -97,7 +99,7 @@ class RequestRow(Table, table=True):
     turn: int = Field(primary_key=True)
     offer_digest: str = Field(foreign_key="retinue_offers.digest", index=True)
     model_index: int
-    """Which of the agent's models was asked."""
+    """The position, among the agent's model and its fallbacks, of the model that was asked."""
     provider: str
     window_tokens: int | None = None
-    """The limit to which the messages were trimmed after an overflow."""
+    """The token limit to which the messages were trimmed after they overflowed the model's context window."""

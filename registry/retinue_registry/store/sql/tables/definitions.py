@@ -13,20 +13,20 @@ from retinue_registry.store.sql.tables.base import Table
 
 
 class CatalogRow(Table, table=True):
-    """The table's only row. Its revision grows with each write to the definitions."""
+    """The single row of installation-wide state. Its revision increases with each write to the definitions."""
 
     __tablename__ = "retinue_catalog"
 
     id: int = Field(primary_key=True)
     revision: int = Field(sa_type=BigInteger)
     key_check: str | None = content_column(default=None)
-    """A value that is written once the installation has an encryption key, so that a process can test its own."""
+    """A value that is encrypted once the installation has a key. A process tests its own key by reading it."""
     digest_key: str | None = content_column(default=None)
-    """The secret behind the digests by which encrypted names are found. It outlasts a change of encryption keys."""
+    """The secret for the digests by which encrypted names are found. It stays when the encryption keys change."""
 
 
 class NameRow(Table, table=True):
-    """A name that was ever saved. It outlives a delete, so that no version number is used twice."""
+    """The name of an agent or a flow. The row outlives a delete, so that no version number is used twice."""
 
     __tablename__ = "retinue_names"
     __table_args__ = (Index("retinue_names_in_order", "name", postgresql_ops={"name": 'COLLATE "C"'}),)
@@ -34,7 +34,10 @@ class NameRow(Table, table=True):
     name: str = Field(primary_key=True)
     last_version: int
     current: int | None = None
-    """It need not be the last, which may be a label's. A name that only a label has, or that was deleted, has none."""
+    """The number of the current version, or `None` if the name was deleted or exists only in a label.
+
+    It can be lower than `last_version`, because later versions may belong to a label.
+    """
 
 
 class VersionRow(Table, table=True):
@@ -52,6 +55,8 @@ class VersionRow(Table, table=True):
 
 
 class LabelRow(Table, table=True):
+    """A named set of versions that can be released together."""
+
     __tablename__ = "retinue_labels"
 
     name: str = Field(primary_key=True)
@@ -59,14 +64,20 @@ class LabelRow(Table, table=True):
     versions: dict[str, int] = json_column()
     based_on: dict[str, int] = json_column()
     last_release: dict[str, tuple[int, int]] = json_column(dict[str, tuple[int, int]], default_factory=dict)
-    """By name, the version before and after it. It can still be undone once the label has been applied to again."""
+    """The current version of each name before and after the label's last release.
+
+    This lets the release be rolled back even after new versions have been saved to the label.
+    """
 
     author: str = content_column()
     updated_at: datetime = time_column()
 
 
 class DefinitionCopyRow(Table, table=True):
-    """A definition that runs started with, whatever its source and whatever has become of it."""
+    """A copy of a definition that runs started with, from any source.
+
+    It stays if the original changes or is deleted.
+    """
 
     __tablename__ = "retinue_definition_copies"
 
@@ -82,16 +93,19 @@ class ScheduleRow(Table, table=True):
     task_queue: str
     version: int
     definition: dict[str, Any] | None = content_column(default=None)
-    """`None` once it is deleted. The row stays for a while, so that workers remove Temporal's schedule."""
+    """The schedule's definition, or `None` once the schedule is deleted.
+
+    A deleted schedule's row stays for a while, so that workers remove its schedule from Temporal.
+    """
     target_kind: str
     paused: bool = False
     revision: str
-    """It is random, and changes with whatever Temporal's schedule has to follow."""
+    """A random value that is replaced whenever the schedule in Temporal has to be updated."""
     synced_revision: str | None = None
     author: str = content_column()
     updated_at: datetime = time_column(default_factory=now)
     not_before: datetime | None = time_column(default=None)
-    """When it last started a run, or its pause ended. An earlier time is not made up for."""
+    """When the schedule last started a run or was unpaused. A start that was due before this time is skipped."""
     started: int = 0
     skipped: int = 0
     recent: list[Firing] = content_column(list[Firing], default_factory=list)

@@ -1,4 +1,4 @@
-"""The tables of approvals, and of what else people do or are told."""
+"""The tables of approvals, standing rules, the audit log, events for hooks, and console sign-ins."""
 
 from datetime import datetime
 from typing import Any
@@ -13,7 +13,10 @@ from retinue_registry.store.sql.tables.base import Table
 
 
 class ApprovalRow(Table, table=True):
-    """A request to a person. It leaves `pending` once, under its tree's lock: decided, expired or withdrawn."""
+    """A request for a person's decision.
+
+    Its status changes only once, under its tree's lock: from `pending` to approved, rejected, expired or withdrawn.
+    """
 
     __tablename__ = "retinue_approvals"
     __table_args__ = (
@@ -38,16 +41,16 @@ class ApprovalRow(Table, table=True):
     args: dict[str, Any] = content_column()
     question: str | None = content_column(default=None)
     reply_schema: dict[str, Any] | None = content_column(default=None)
-    """The schema of an answer or of edited arguments, so that a process which lacks the tool can check them."""
+    """The schema of an answer or of edited arguments, so that a process without the tool can validate them."""
     approvers: str | None = content_column(default=None)
     approvers_digest: str = ""
     guarded: bool
-    """Whether the app that asked has an `authorize_decision`, which a deciding process must then have too."""
+    """True if the app that asked has an `authorize_decision`. The process that decides must then have one too."""
     can_remember: bool
     created_at: datetime = time_column(default_factory=now)
     expires_at: datetime | None = time_column(default=None)
     lapses_as: str = ApprovalStatus.EXPIRED.value
-    """The status that it takes at `expires_at`: withdrawn if that time is a hard cutoff, and else expired."""
+    """The status that the approval gets at `expires_at`: withdrawn if that time is a cutoff, otherwise expired."""
 
     status: str = ApprovalStatus.PENDING.value
     decision: Decision | None = content_column(Decision, default=None)
@@ -55,12 +58,17 @@ class ApprovalRow(Table, table=True):
     decided_at: datetime | None = time_column(default=None)
     rule_id: str | None = None
     parked_step: str | None = None
-    """The key of the flow's step, if it is the record that waits for the decision, and not the workflow."""
+    """The key of the flow's step that waits for the decision, if the step waits in the database only.
+
+    It is `None` if the workflow itself waits for the decision.
+    """
     acknowledged: bool = False
-    """Whether the run has acted on the approval's end, so that only a call that is still open is told of it."""
+    """True once the run has acted on the closed approval. After that, only a call that is still open is notified."""
 
 
 class RuleRow(Table, table=True):
+    """A standing rule, which approves an agent's later calls to a tool. If `args` is `None`, any arguments match."""
+
     __tablename__ = "retinue_rules"
     __table_args__ = (Index("retinue_rules_by_tenant", "tenant", "agent"),)
 
@@ -70,7 +78,7 @@ class RuleRow(Table, table=True):
     tool: str
     args: dict[str, Any] | None = content_column(default=None)
     author: Actor = content_column(Actor)
-    """Who made the rule. It holds only for calls that this actor could approve."""
+    """The person who made the rule. The rule applies only to calls that this person could approve."""
     created_at: datetime = time_column(default_factory=now)
 
 
@@ -100,7 +108,7 @@ class OutboxRow(Table, table=True):
     run_id: str | None = Field(default=None, index=True)
     approval_id: str | None = None
     details: dict[str, Any] | None = content_column(default=None)
-    """What an event tells, if it is of no run."""
+    """The content of an event that is not about a run, such as a quota alert."""
     task_queue: str
     due_at: datetime = time_column(default_factory=now)
     attempts: int = 0
@@ -109,7 +117,7 @@ class OutboxRow(Table, table=True):
 
 
 class DeliveryRow(Table, table=True):
-    """An event that one hook has yet to handle."""
+    """An event that one hook has not handled yet."""
 
     __tablename__ = "retinue_deliveries"
     __table_args__ = (Index("retinue_deliveries_due", "task_queue", "kind", "hook", "due_at"),)
@@ -127,7 +135,7 @@ class DeliveryRow(Table, table=True):
 
 
 class SessionRow(Table, table=True):
-    """A sign-in to the console. It holds only digests, so that reading it signs nobody in."""
+    """A sign-in to the console. The row holds only digests, so nobody can sign in by reading the database."""
 
     __tablename__ = "retinue_sessions"
 

@@ -1,4 +1,4 @@
-"""The tables for trying and ramping a change."""
+"""The tables of rollouts, scores, evals and recordings."""
 
 from datetime import datetime
 from typing import Any
@@ -18,7 +18,7 @@ class RolloutRow(Table, table=True):
     __table_args__ = (Index("retinue_rollouts_by_label", "label", "started_at"),)
 
     id: str = Field(primary_key=True)
-    """It is random, and decides which side each unit is on."""
+    """A random id. It is hashed with each conversation, user or root to decide which of them get the label."""
 
     label: str
     versions: dict[str, int] = json_column()
@@ -37,7 +37,7 @@ class RolloutRow(Table, table=True):
 
 
 class SampleRow(Table, table=True):
-    """A tree that started during a rollout, and what the judge has counted of it."""
+    """A tree that started during a rollout, with the figures that the rollout's tally has counted for the tree."""
 
     __tablename__ = "retinue_samples"
     __table_args__ = (
@@ -51,10 +51,10 @@ class SampleRow(Table, table=True):
     unit: str
     on_label: bool
     percent: float
-    """The label's share when the tree started."""
+    """The percentage of traffic that went to the label when the tree started."""
 
     changed_at: datetime | None = time_column(default=None)
-    """Set while the judge has yet to read the tree's end, or a score."""
+    """When the tree ended or was scored. It is cleared once the rollout's tally includes that change."""
 
     counted_at: datetime | None = time_column(default=None)
     is_bad: bool = False
@@ -76,7 +76,7 @@ class ScoreRow(Table, table=True):
 
 
 class EvalRow(Table, table=True):
-    """One eval, with its totals so far. Its lock is taken after a tree's."""
+    """One eval, with its totals so far. A transaction that locks both a tree and this row must lock the tree first."""
 
     __tablename__ = "retinue_evals"
     __table_args__ = (
@@ -87,7 +87,7 @@ class EvalRow(Table, table=True):
 
     id: str = Field(primary_key=True)
     tenant: str
-    """That of the principal who started it."""
+    """The tenant of the principal who started the eval."""
     name: str
     label: str | None
     label_versions: dict[str, int] = json_column()
@@ -109,7 +109,7 @@ class EvalRow(Table, table=True):
 
 
 class CaseRow(Table, table=True):
-    """One try of one case in an eval. It is pruned with its trial."""
+    """One attempt at one case of an eval. The row is pruned together with its trial."""
 
     __tablename__ = "retinue_cases"
 
@@ -119,7 +119,7 @@ class CaseRow(Table, table=True):
     name: str = content_column()
     baseline_id: str | None = None
     content: Case | None = content_column(Case, default=None)
-    """A case from a recorded tree gets it when its trial starts."""
+    """The case itself. For a case that comes from a recorded tree, this is filled in when the trial starts."""
     trial_id: str | None = Field(default=None, index=True)
     outcome: str | None = None
     changed: bool | None = None
@@ -130,7 +130,7 @@ class CaseRow(Table, table=True):
 
 
 class RecordedCallRow(Table, table=True):
-    """A call or an answer of the recording that a trial, and its resumes, take their results from."""
+    """One recorded tool call or answer, which a trial or a resume of that trial replays."""
 
     __tablename__ = "retinue_recorded_calls"
     __table_args__ = (
@@ -142,7 +142,7 @@ class RecordedCallRow(Table, table=True):
     position: int = Field(primary_key=True)
     agent: str
     tool: str
-    """As models see its name. It is empty for what a flow's `ask` or `wait_for` got."""
+    """The tool's name as models see it. It is empty if the row is the answer to a flow's `ask` or `wait_for`."""
     caller: str
     args: dict[str, Any] = content_column()
     recorded: dict[str, Any] = content_column()

@@ -1,4 +1,4 @@
-"""The tables of trees and their runs."""
+"""The tables of trees, runs, conversations, tool calls and events."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -16,7 +16,7 @@ from retinue_registry.store.sql.tables.base import Table, index_where
 
 
 class TreeRow(Table, table=True):
-    """What a root shares with all runs under it. Every write to the tree locks this row first."""
+    """The data that a root run shares with all runs under it. Every write to the tree locks this row first."""
 
     __tablename__ = "retinue_trees"
     __table_args__ = (
@@ -35,37 +35,37 @@ class TreeRow(Table, table=True):
     tokens: int = Field(default=0, sa_type=BigInteger)
     cost: float = 0.0
     lineage: str
-    """An id shared by trees that refer to each other's messages and texts: a conversation, or a run and its resumes."""
+    """An id for the trees that share messages and texts: those of one conversation, or a run and its resumes."""
     resumed_from: str | None = None
     resumed_as: str | None = None
     pruned: bool = False
-    """Whether the tree's runs are gone or going. The row stays for the messages and texts that its lineage needs."""
+    """True once pruning of the tree has started. The row stays while other trees need its messages and texts."""
     label_versions: dict[str, int] | None = json_column(default=None)
-    """The versions that the tree's labels held when its root started."""
+    """The version of each agent and flow that the tree's labels held when its root started."""
 
     is_in_rollout: bool = False
     files: list[str] | None = content_column(default=None)
-    """The handles of the files that its start gave."""
+    """The handles of the files that were given when the root was started."""
     request_digest: str | None = None
-    """Of the request that started it, if that came over a protocol whose clients retry with no id."""
+    """A digest of the request that started the tree. It is set for protocols whose clients retry without an id."""
     is_unanswered: bool = False
-    """Whether the sender of that request went without its reply."""
+    """True if the client that started the tree did not get its reply."""
     forked_from: str | None = None
     forked_at_turn: int | None = None
     eval_id: str | None = None
-    """The eval whose `max_cost` bounds this trial."""
+    """The id of the eval that this trial belongs to. That eval's `max_cost` limits the trial."""
     mcp_tools: Text | None = content_column(Text, default=None)
-    """For a trial, its recording's, as JSON."""
+    """The descriptions and schemas of the MCP tools in a trial's recording, as JSON."""
     reruns_failed_items: bool = False
-    """Whether this is a resume for which completed sub-flows, too, run their failed items again."""
+    """True if this tree is a resume that runs failed items again, including those of completed sub-flows."""
     usage_before: Usage = json_column(Usage, default_factory=Usage)
-    """What the trees that this one resumes had used. `tokens` and `cost` include it."""
+    """The usage of the earlier trees that this tree resumes. `tokens` and `cost` include that usage."""
     time_before: timedelta = json_column(Duration, default_factory=timedelta)
     created_at: datetime = time_column(default_factory=now)
 
     @property
     def variables(self) -> dict[str, Any]:
-        """What every expression in the tree can read."""
+        """Return the variables that every expression in the tree can read."""
         return {
             "tenant": self.tenant or None,
             "user": self.user,
@@ -75,6 +75,8 @@ class TreeRow(Table, table=True):
 
 
 class RunRow(Table, table=True):
+    """One run of an agent or a flow: how it was started, its progress, and its outcome."""
+
     __tablename__ = "retinue_runs"
     __table_args__ = (
         UniqueConstraint("parent_id", "call_key", name="retinue_runs_call"),
@@ -99,7 +101,7 @@ class RunRow(Table, table=True):
     root_id: str
     parent_id: str | None = None
     call_key: str | None = Field(default=None, index=True)
-    """The parent's call that started this run."""
+    """The key of the parent's call that started this run."""
     ancestor_ids: list[str] = json_column(default_factory=list)
     """The ids of the runs from the root down to the parent."""
     depth: int = 0
@@ -108,16 +110,16 @@ class RunRow(Table, table=True):
     step_key: str | None = None
     """The key of the flow's step that started this run."""
     parks: bool = False
-    """Whether that step is in an item which gives up its place while this run waits."""
+    """True if the step that started this run is in a `for_each` item that frees its slot while this run waits."""
     resumes: str | None = None
-    """The run whose finished turns or steps this one goes on from."""
+    """The id of the run whose finished turns or steps this run continues from."""
     schedule: str | None = None
     tenant: str = ""
-    """The tree's, like `user_digest`. They are repeated here for the indexes."""
+    """A copy of the tree's tenant. The tenant and `user_digest` are repeated here so that indexes can use them."""
     is_trial: bool = False
     user_digest: str = ""
     label: str | None = None
-    """The tree's labels, with commas between."""
+    """The names of the tree's labels, separated by commas."""
 
     kind: str
     name: str
@@ -125,43 +127,43 @@ class RunRow(Table, table=True):
     pinned: bool = False
     definition_digest: str = Field(foreign_key="retinue_definition_copies.digest", index=True)
     input: Text = content_column(Text)
-    """An agent's input as text, or a flow's as JSON."""
+    """An agent's input as plain text, or a flow's input as JSON."""
     output_schema: dict[str, Any] | None = content_column(default=None)
-    """The schema that the start gave, which replaces the definition's."""
+    """The output schema that was given when the run was started. It overrides the definition's schema."""
     task: tuple[int, str] | None = content_column(tuple[int, str], default=None)
     """The id and description under which the caller knows this run, if it is a background task."""
     child_deadline: timedelta | None = json_column(Duration, default=None)
     wait_timeout: timedelta | None = json_column(Duration, default=None)
     wall_clock: bool = False
-    """Whether `child_deadline` also counts the time spent waiting for people."""
+    """True if the time spent waiting for people also counts toward `child_deadline`."""
     may_ask: bool = True
-    """Whether the run's requests for approval reach the inbox."""
+    """True if the run may put requests for approval in the inbox."""
     task_queue: str
 
     status: str = RunStatus.RUNNING.value
     stop: Outcome | None = content_column(Outcome, default=None)
-    """Why the run, and everything under it, has to stop. `None` while it may go on."""
+    """The reason why the run and all runs under it must stop, or `None` while the run may continue."""
     outcome: Outcome | None = content_column(Outcome, default=None)
     error_code: str | None = None
-    """The code of the outcome's error, in the clear."""
+    """The code of the outcome's error. It is not encrypted, so that queries can filter on it."""
     interrupted: bool = False
-    """Whether it was stopped from outside: by a run above it, the tree's budget or a quota."""
+    """True if the run was stopped from outside: by a run above it, by the tree's budget or by a quota."""
     reported: bool = False
-    """Whether the caller's events tell of this run's end."""
+    """True once the end of this run has been written to its caller's events."""
     head: str | None = None
     """The id of the transcript's last message."""
     input_sent: bool = False
-    """Whether the transcript has the input: from this run, or from one that it resumes."""
+    """True once the input is in the transcript, whether this run added it or a run that this run resumes."""
     conversation: str | None = None
     place: int = 0
-    """The run's position in its conversation, from 1."""
+    """The run's position in its conversation, counted from 1."""
     queued: bool = False
-    """Whether the run has yet to take the conversation over."""
+    """True while the run waits for the earlier runs of its conversation to end."""
     streams: bool = False
-    """Whether the model is asked to stream even before anyone watches."""
+    """True if the model is asked to stream its text even before anyone watches the run."""
     watched_until: datetime | None = time_column(default=None)
     streamed: int | None = None
-    """How much of the current attempt's text is in its events. `None` between model calls."""
+    """How much of the current model reply has been written as events, or `None` between model calls."""
     turn: int = 0
     model_attempts: int = 0
     """The number of requests sent for the current turn."""
@@ -174,32 +176,35 @@ class RunRow(Table, table=True):
     pending_approvals: int = 0
     """The number of approvals that this run and the runs under it wait for."""
     is_idle: bool = False
-    """Whether it is a flow all of whose open steps wait: for a time, an event or, in a parked item, a person."""
+    """True for a flow whose open steps all wait: for a time, for an event or, in a waiting item, for a person."""
     paused_since: datetime | None = time_column(default=None)
     paused_for: timedelta = json_column(Duration, default_factory=timedelta)
     """The time spent waiting before `paused_since`."""
     wake_requested_at: datetime | None = time_column(default=None)
-    """Set while the run's workflow has to be signalled, because the record has a change that it waits for."""
+    """When a change was stored that the run's workflow waits for. It is cleared once the workflow is signalled."""
 
     created_at: datetime = time_column(default_factory=now)
     started_at: datetime | None = time_column(default=None)
-    """When Temporal started the workflow. Unset until a worker has taken it up."""
+    """When Temporal started the workflow. It is `None` until a worker has picked the workflow up."""
     ended_at: datetime | None = time_column(default=None)
     execution_id: str | None = None
-    """Temporal's id for the one execution that may act for the run. A reset makes another."""
+    """Temporal's id of the only workflow execution that may act for the run. A reset creates a different id."""
     started_externally: bool = False
-    """Whether something other than Retinue started the workflow, and reads the result from Temporal."""
+    """True if something other than Retinue started the workflow, and reads the result from Temporal."""
     wakes_parent: bool = False
-    """Whether the caller has continued as new, and so learns of this run's end only through the record."""
+    """True if the caller has continued as new, and so can learn of this run's end only from the database."""
 
     @property
     def last_sent_turn(self) -> int:
-        """A turn is counted before it is known whether its request may be sent."""
+        """Return the number of the last turn whose request was sent to the model.
+
+        This can be one less than `turn`, which is increased before Retinue knows whether the request may be sent.
+        """
         return self.turn if self.model_attempts else max(self.turn - 1, 0)
 
     @property
     def reference(self) -> CallableAgentReference:
-        """As its caller named it."""
+        """Return the reference by which the run was called. It includes the version only if that was pinned."""
         return CallableAgentReference(name=self.name, version=self.version if self.pinned else None)
 
     @property
@@ -208,15 +213,17 @@ class RunRow(Table, table=True):
 
 
 class ConversationRow(Table, table=True):
+    """A series of root runs, each of which continues the transcript of the run before."""
+
     __tablename__ = "retinue_conversations"
 
     tenant: str = Field(primary_key=True)
     id: str = Field(primary_key=True)
     user_digest: str
-    """The user that it is for. Empty if there is none, or more than one."""
+    """The digest of the user whom the conversation is for. It is empty if there is no user, or more than one."""
 
     is_private: bool
-    """Whether that user began it, and so chose its id. No other user's run may then read what they wrote."""
+    """True if the user started the conversation and chose its id. No other user's run may then read it."""
     length: int = 0
     """The number of runs in the conversation."""
     head: str | None = None
@@ -224,7 +231,7 @@ class ConversationRow(Table, table=True):
 
 
 class ToolCallRow(Table, table=True):
-    """The claim on a tool's body, and then its result."""
+    """One tool call. The row is first a claim that allows the tool's body to start, and then holds the result."""
 
     __tablename__ = "retinue_tool_calls"
 
@@ -232,15 +239,17 @@ class ToolCallRow(Table, table=True):
     root_id: str = Field(index=True)
     starts: int = 0
     claimed_by: str | None = None
-    """For a body that the workflow starts: which of its requests the last claim answered."""
+    """The id of the workflow's request that got the last claim. It is set only if the workflow starts the body."""
     started_at: datetime | None = time_column(default=None)
     result: Text | None = content_column(Text, default=None)
     is_json: bool = False
     failure: RunError | None = content_column(RunError, default=None)
-    """Why the call failed, as an operator may read it. The model reads `result`."""
+    """Why the call failed, worded for an operator. The model reads `result` instead."""
 
 
 class EventRow(Table, table=True):
+    """One entry in a run's log."""
+
     __tablename__ = "retinue_events"
     __table_args__ = (Index("retinue_events_of_run", "run_id", "id"),)
 

@@ -1,4 +1,4 @@
-"""The tables of spend and quotas."""
+"""The tables of usage and quotas."""
 
 from datetime import datetime
 
@@ -10,10 +10,10 @@ from retinue_registry.store.sql.tables.base import Table
 
 
 class Spend(Table):
-    """What was spent, and by whom. `version` is 0, and `model` is empty, where there is none."""
+    """The columns that say how much was spent and by whom. No version is stored as 0, and no model as an empty text."""
 
     start: datetime = time_column()
-    """The start of the period in which it was spent."""
+    """The start of the hour, day or month in which the amounts were spent."""
     tenant: str
     user_digest: str
     agent: str
@@ -29,7 +29,7 @@ class Spend(Table):
 
 
 class ChargeRow(Spend, table=True):
-    """A run's start or a model's response, until a worker adds it to the totals. Its period is an hour."""
+    """The usage of one run's start or one model response, until a worker adds it to the totals. `start` is an hour."""
 
     __tablename__ = "retinue_charges"
     __table_args__ = (Index("retinue_charges_by_tenant", "tenant", "user_digest"),)
@@ -40,7 +40,7 @@ class ChargeRow(Spend, table=True):
 
 
 class TotalRow(Spend, table=True):
-    """Charges, summed over an hour, a day or a month. Only an hour's totals tell users apart."""
+    """The sum of the charges of an hour, a day or a month. Only hourly totals are kept for each user separately."""
 
     __tablename__ = "retinue_totals"
     __table_args__ = (
@@ -54,7 +54,7 @@ class TotalRow(Spend, table=True):
 
 
 class QuotaRow(Table, table=True):
-    """`tenant` and `user_digest` may also be `*`."""
+    """The limits of a tenant or a user for one period. A `tenant` or `user_digest` of `*` makes the quota a default."""
 
     __tablename__ = "retinue_quotas"
     __table_args__ = (Index("retinue_quotas_by_subject", "tenant", "user_digest"),)
@@ -70,7 +70,7 @@ class QuotaRow(Table, table=True):
 
 
 class QuotaAlertRow(Table, table=True):
-    """The highest share of a quota that hooks have been told one tenant or user has reached."""
+    """The highest percentage of a quota that hooks have been notified of, for one tenant or user."""
 
     __tablename__ = "retinue_quota_alerts"
 
