@@ -1,4 +1,4 @@
-"""An installation that release 0.1.0's own code has filled, and still works on, is upgraded.
+"""An installation that release 0.1.0's own code has filled, and is still using, is upgraded.
 
 `releases/0.1.0.tar.gz` is `git archive` of that release's four packages.
 """
@@ -13,11 +13,14 @@ from pathlib import Path
 
 import pytest
 from cryptography.fernet import Fernet
-from sqlalchemy import Engine, event
+from sqlalchemy import Engine, event, update
 
 from retinue._server.embedded import embedded_server
+from retinue_registry.common.system import now
+from retinue_registry.store.sql.tables import OutboxRow
 from tests.compatibility import scenes
 from tests.compatibility.record import RECORDINGS
+from tests.compatibility.released_worker import add_refunder
 from tests.support.dumps import dump
 from tests.support.processes import Cli
 from tests.support.refusals import refused
@@ -28,7 +31,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture
 async def temporal(tmp_path):
-    """A server for each test, since the scenes' runs have fixed ids."""
+    """Start a server for each test, because the scenes' runs have fixed ids."""
     async with embedded_server(
         tmp_path / "temporal", config={"limit.historyCount.suggestContinueAsNew": 200}
     ) as server:
@@ -47,7 +50,7 @@ def settings(request, temporal, tmp_path, monkeypatch):
 
 @pytest.fixture
 async def released(settings, tmp_path):
-    """The old worker's process, with the runs that it has printed."""
+    """Yield the old worker's process. Its `runs` attribute holds the runs that it has printed."""
     shutil.unpack_archive(HERE / "releases/0.1.0.tar.gz", code := tmp_path / "released", filter="data")
     path = [code, code / "workflows", code / "activities", code / "registry", HERE.parents[1]]
     with (tmp_path / "released.log").open("w") as log:
@@ -69,7 +72,7 @@ async def released(settings, tmp_path):
 
 
 def as_released(value, released):
-    """A value without the fields that were added since."""
+    """Return the value without the fields that were added after the release."""
     if isinstance(released, dict):
         return {name: as_released(value[name], old) for name, old in released.items() if name != "deadline_at"}
     return [as_released(*pair) for pair in zip(value, released, strict=True)] if isinstance(released, list) else value
@@ -118,7 +121,7 @@ async def test_an_upgrade_loses_nothing_can_be_repeated_and_stops_old_workers_ha
     assert "'ann'" not in repr(await dump(app)).replace('"', "'")
 
     async with app:
-        # The old worker is handed a tenant's run. It must not apply the rule of no tenant to it, or fail it.
+        # The old worker is handed a tenant's run. It must not fail the run, or apply a tenantless rule to it.
         theirs = await app.start("payer", "go", tenant="acme")
         for approval in await app.approvals.list():
             await app.approvals.approve(approval.id)
@@ -148,7 +151,19 @@ async def test_runs_in_every_waiting_state_finish_on_the_new_code_and_pay_once_e
     released.stdin.close()
     assert await released.wait() == 0
     await Cli(tmp_path).ok("db", "upgrade")
-    app = scenes.make_app()
+    app, called = scenes.make_app(), []
+    add_refunder(app)
+
+    @app.on("run.ended")
+    def mail(event):
+        called.append(("mail", event.run.id))
+
+    @app.on("run.ended")
+    def chat(event):
+        called.append(("chat", event.run.id))
+
+    # Skip the backoff of the event that the old worker could deliver to only one hook.
+    await app._engine.database.write(lambda session: session.exec(update(OutboxRow).values(due_at=now())))
     waiting = {run.id for run in await app.runs.list(limit=100) if not all(one.status.ended for one in run.walk())}
     assert waiting == {
         "parked-payer",
@@ -169,6 +184,10 @@ async def test_runs_in_every_waiting_state_finish_on_the_new_code_and_pay_once_e
 
     async with app, app.worker():
         assert {run.status for run in await eventually(approve_until_all_have_ended)} == {"completed"}
+        assert (await (await app.start("refunder", "go")).result(until="paused")).output == "Refunded."
+        await eventually(lambda: ("chat", "refunded") in called)
+    assert ("mail", "refunded") not in called
+    assert {"order": "A", "amount": 10} in [rule.args for rule in await app.approvals.rules()]
     approved = [one for one in await app.approvals.list(status="approved") if one.tool == "pay"]
     assert Path("paid.log").read_text().count("paid") == len(approved) == 13
 
@@ -191,7 +210,7 @@ async def test_old_trees_are_cases_and_an_old_worker_runs_no_tool_of_a_trial(rel
         await eventually(was_tried)
         await eventually(lambda: "news_at" in log.read_text())
         async with app.worker():
-            # The old worker still takes tasks, and fails each. One that it holds waits for it to be gone.
+            # The old worker still takes tasks and fails them. A task that it holds is retried once it is gone.
             started = [await app.evals.start(name, from_runs=5) for name in ("flow", "escalating", "long", "quick")]
             released.kill()
             results = [await app.evals.result(one.id) for one in started]

@@ -23,11 +23,11 @@ def _has_same_arguments(session: Session, rule: RuleRow, call: ApprovalRow) -> b
         return True
     if not json_values.same(with_defaults(call.reply_schema or {}, rule.args), call.args):
         return False
-    # The rule leaves a default out: it is older than the parameter, or was stored by release 0.1.0. It holds if the
-    # tool had that same default when the rule was made, or if that request was pruned and nobody can tell.
-    origin = select(ApprovalRow).join(AuditRow, col(AuditRow.approval_id) == ApprovalRow.id)
-    made_from = session.exec(origin.where(AuditRow.rule_id == rule.id, AuditRow.action == "rule.created")).first()
-    return made_from is None or json_values.same(with_defaults(made_from.reply_schema or {}, rule.args), call.args)
+    # The call differs only by defaults that the rule lacks. A rule includes the defaults that its tool had at the time,
+    # so these parameters are new and nobody has approved them. But if the rule's own approval was pruned, the rule may
+    # be one of release 0.1.0 to which the upgrade could not add the defaults, so it still applies.
+    origin = select(ApprovalRow.id).join(AuditRow, col(AuditRow.approval_id) == ApprovalRow.id)
+    return session.exec(origin.where(AuditRow.rule_id == rule.id, AuditRow.action == "rule.created")).first() is None
 
 
 def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, actor: Actor) -> None:

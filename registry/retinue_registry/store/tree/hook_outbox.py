@@ -42,11 +42,14 @@ def has_events(session: Session, task_queue: str, kinds: Collection[str]) -> boo
 
 
 def fan_out(session: Session, task_queue: str, hooks: Mapping[str, Collection[str]]) -> None:
-    """Replace a batch of events with one delivery for each hook. `hooks` maps each kind of event to hook names."""
+    """Replace a batch of events with one delivery for each hook that does not have one yet.
+
+    `hooks` maps each kind of event to the names of its hooks.
+    """
     for event in session.exec(_select_events(task_queue, hooks).limit(BATCH).with_for_update(skip_locked=True)).all():
-        fields = event.model_dump(exclude={"id", "taken_by"})
-        for hook in set(hooks[event.kind]) - {name.partition(":")[2] for name in event.taken_by}:
-            inserts.append(session, DeliveryRow, event_id=event.id, hook=hook, **fields)
+        fields = event.model_dump(exclude={"id"})
+        for hook in hooks[event.kind]:
+            inserts.insert_if_absent(session, DeliveryRow, event_id=event.id, hook=hook, attempts=0, **fields)
         session.delete(event)
 
 
@@ -92,9 +95,7 @@ def remove_unwanted(session: Session, task_queue: str, hooks: Mapping[str, Colle
 
 
 def _select_events(task_queue: str, kinds: Collection[str]) -> SelectOfScalar[OutboxRow]:
-    return select(OutboxRow).where(
-        OutboxRow.task_queue == task_queue, col(OutboxRow.kind).in_(kinds), OutboxRow.due_at <= now()
-    )
+    return select(OutboxRow).where(OutboxRow.task_queue == task_queue, col(OutboxRow.kind).in_(kinds))
 
 
 def _has_key_of(delivery: DeliveryRow) -> ColumnElement[bool]:

@@ -111,9 +111,6 @@ class OutboxRow(Table, table=True):
     """The content of an event that is not about a run, such as a quota alert."""
     task_queue: str
     due_at: datetime = time_column(default_factory=now)
-    attempts: int = 0
-    taken_by: list[str] = json_column(default_factory=list)
-    """The hooks that a worker of release 0.1.0 has called, each as `position:name`."""
 
 
 class DeliveryRow(Table, table=True):
