@@ -1,4 +1,4 @@
-"""Trees that a frozen process holds, and connections that are shared or lost."""
+"""Trees that a frozen process has locked, and connections that are shared or lost."""
 
 import asyncio
 from contextlib import contextmanager

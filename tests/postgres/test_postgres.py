@@ -113,7 +113,7 @@ async def test_the_command_line_waits_through_a_restart_of_the_database(world, p
         await waiting.stderr.readuntil(b"waits for a decision")
         await asyncio.to_thread(postgres.crash)
         try:
-            await asyncio.sleep(2.5)  # For two of its polls, which nothing shows.
+            await asyncio.sleep(2.5)  # This covers two of the command's polls, which cannot be observed.
         finally:
             await asyncio.to_thread(postgres.start)
         await world.app.approvals.approve(approval.id)
@@ -161,7 +161,7 @@ async def test_a_read_of_the_events_so_far_is_refused_by_an_outage_between_its_p
 
     await asyncio.to_thread(postgres.crash)
     try:
-        await refused("database_unavailable", asyncio.wait_for(anext(events), 60))
+        await refused("database_unavailable", asyncio.wait_for(anext(events), 45))
     finally:
         await asyncio.to_thread(postgres.start)
 
@@ -175,6 +175,6 @@ async def test_a_process_that_may_only_read_follows_a_run_to_its_end(world):
     assert "read-only" in await refused("database_unavailable", reader.approvals.approve(approval.id))
 
     events = reader.runs.get(handle.id).events()
-    await asyncio.wait_for(anext(events), 60)
+    await asyncio.wait_for(anext(events), 45)
     await world.app.approvals.approve(approval.id)
     assert [event.kind async for event in events][-1] == "run.ended"

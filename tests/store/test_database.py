@@ -6,11 +6,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from retinue import Retinue, RetinueError
+from retinue_registry.store.sql import engines
 from retinue_registry.store.sql.schema import VERSION_TABLE
 from retinue_registry.store.sql.tables import Table
+from tests.support import shortcuts
 from tests.support.sources import agent
 
 
+@pytest.mark.database
 async def test_the_migrations_give_the_schema_that_the_tables_declare(app):
     def differences(session):
         context = MigrationContext.configure(session.connection(), opts={"version_table": VERSION_TABLE})
@@ -56,7 +59,8 @@ def test_an_unusable_url_is_refused_without_being_repeated(url):
     assert "hunter2" not in str(refusal.value)
 
 
-async def test_sqlite_syncs_each_commit_so_that_a_power_cut_loses_no_claim(tmp_path):
+async def test_sqlite_syncs_each_commit_so_that_a_power_cut_loses_no_claim(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "sqlite_engine", shortcuts.durable_sqlite_engine)
     database = Retinue(state_dir=tmp_path)._engine.database
     full = 2
     assert (

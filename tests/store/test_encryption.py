@@ -49,7 +49,8 @@ async def test_with_a_key_no_content_is_readable_in_sql_or_in_temporal(make_worl
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", [[OLD], []], ids=["rotating", "starting to encrypt"])
-async def test_after_encrypting_anew_the_new_key_alone_reads_everything(make_world, first):
+@pytest.mark.database
+async def test_after_re_encrypting_the_new_key_alone_reads_everything(make_world, first):
     world = await make_world(worker=False, encryption_keys=first)
     async with world.worker():
         run = await run_with_secrets(world)
@@ -61,9 +62,12 @@ async def test_after_encrypting_anew_the_new_key_alone_reads_everything(make_wor
     assert (await rotated.runs.get(run.children[0].id).transcript())[2].text == SECRET * 200
     for keys in ([OLD], []):
         await refused("encryption_key_missing", Retinue(**world.settings, encryption_keys=keys).agents.list())
-    world.app = Retinue(**world.settings, encryption_keys=[NEW, OLD])  # For the replay.
+    world.app = Retinue(
+        **world.settings, encryption_keys=[NEW, OLD]
+    )  # The replay at the end of the test needs both keys.
 
 
+@pytest.mark.database
 async def test_a_key_binds_other_processes_once_it_has_written(database_url):
     def app(*keys):
         return Retinue(database_url=database_url, encryption_keys=keys)
@@ -80,7 +84,7 @@ async def test_a_wait_for_a_run_that_this_process_has_no_key_to_is_refused(make_
     await world.agent("a", "hello")
     handle = stale.runs.get((await world.start("a")).id)
     async with world.worker():
-        await refused("encryption_key_missing", asyncio.wait_for(handle.result(), 60))
+        await refused("encryption_key_missing", asyncio.wait_for(handle.result(), 45))
 
 
 async def test_a_bad_key_is_refused_without_being_shown(tmp_path):

@@ -21,6 +21,8 @@ from retinue_registry.store.tree import hook_outbox
 from tests.support.dumps import dump
 from tests.support.refusals import refused
 
+pytestmark = pytest.mark.database
+
 KEY = Fernet.generate_key().decode()
 
 

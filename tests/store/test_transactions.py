@@ -7,20 +7,17 @@ from sqlalchemy import delete
 from sqlalchemy.orm.exc import StaleDataError
 from sqlmodel import select
 
-from retinue import AgentVersion, Budget
 from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.tables import RunRow, TreeRow
 from retinue_registry.store.tree import run_state
-from tests.support.sources import agent
+
+pytestmark = pytest.mark.database
 
 
 @pytest.fixture
-async def database(app):
-    root = runs.NewRoot(
-        "r", AgentVersion(definition=agent("a"), source="code"), False, "go", None, None, "test", {}, Budget(), "q"
-    )
-    await app._engine.database.write(runs.create_root, root)
-    return app._engine.database
+async def database(stored):
+    await stored.start(id="r")
+    return stored.database
 
 
 async def test_a_row_that_was_read_before_the_lock_is_fresh_after_it(database):

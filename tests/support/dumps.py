@@ -6,7 +6,7 @@ OUTLIVE_PRUNING = {f"retinue_{name}" for name in ("catalog", "names", "versions"
 
 
 async def dump(app):
-    """Every table's rows, as the database holds them."""
+    """Return the rows of every table as they are stored, without decrypting them."""
 
     def read(session):
         return {

@@ -34,7 +34,7 @@ class Postgres:
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, **_NOT_AS_ROOT)
 
     def start(self):
-        # Without fsync it still survives a crash of its own, which is all that the tests do to it.
+        # Without fsync the data still survives a crash of the server's process, which is the worst that tests do.
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self._port), "-k", "", "-c", "fsync=off"]
         self._process = subprocess.Popen(
             [self._programs / "postgres", *options], cwd=self._folder, stderr=subprocess.DEVNULL, **_NOT_AS_ROOT
@@ -68,7 +68,7 @@ def running_postgres():
 
 @contextmanager
 def running_pgbouncer(url, server_connections):
-    """PgBouncer in transaction mode, in front of this database. Yields the URL to use."""
+    """Run PgBouncer in transaction mode in front of this database, and yield the URL to connect to."""
     program, port, server = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", free_port(), urlsplit(url)
     with tempfile.TemporaryDirectory(prefix="retinue-pgbouncer-") as folder:
         Path(folder).chmod(0o755)

@@ -1,19 +1,26 @@
 import pytest
 
 from retinue.testing import call
+from retinue_activities.upkeep import hook_dispatcher
+from tests.store.stored_runs import StoredRuns
 from tests.support.provider import fail, hang
 from tests.support.scripts import report
 
 
 @pytest.fixture
+def stored(app):
+    return StoredRuns(app)
+
+
+@pytest.fixture
 def hooked():
-    """The events that hooks were called with."""
+    """Return the list of events that the hooks of `desk` have been called with."""
     return []
 
 
 @pytest.fixture
-async def desk(make_world, hooked):
-    """A world with an agent that answers, one that fails, one that never ends and one that asks to pay."""
+async def idle_desk(make_world, hooked):
+    """Return a world without a worker. Its agents answer, fail, never end, ask to pay, and call another agent."""
     world = await make_world(worker=False)
     for kind in ("approval.requested", "quota.reached"):
         world.app.on(kind)(lambda event: hooked.append(event))
@@ -27,5 +34,12 @@ async def desk(make_world, hooked):
     await world.caller("caller", "talker")
     await world.flow("waiter", {"name": "paid", "wait_for": "paid"}, {"name": "more", "wait_for": "more"})
     world.app.expose("caller", "payer")
-    async with world.worker():
-        yield world
+    return world
+
+
+@pytest.fixture
+async def desk(idle_desk, monkeypatch):
+    """Yield the same world as `idle_desk`, with a worker."""
+    monkeypatch.setattr(hook_dispatcher, "_POLL_SECONDS", 0.1)
+    async with idle_desk.worker():
+        yield idle_desk

@@ -25,7 +25,7 @@ async def test_one_refusal_stops_no_other_and_a_repeat_starts_nothing(desk):
     first, last = await failures(desk, 2)
     done = await desk.run("talker", tenant="acme")
     await desk.run("broken", tenant="globex")
-    desk.provider.script("broken", "mended")
+    desk.provider.script("broken", "fixed")
     before = (await desk.app.runs.list())[0].created_at
 
     assert [one.resumed_as for one in await desk.app.runs.resume(tenant="acme", dry_run=True)] == [None] * 3
@@ -46,13 +46,13 @@ async def test_no_filter_means_no_runs_rather_than_all(app):
 
 
 @pytest.mark.slow
-async def test_resuming_many_does_not_flood_the_provider_and_goes_on_after_an_interruption(desk, cli):
+async def test_resuming_many_does_not_flood_the_provider_and_continues_after_an_interruption(desk, cli):
     await failures(desk, 6)
     answers, arguments = asyncio.Semaphore(0), ["runs", "resume", "--error", "model_error", "--concurrency", 2, "--yes"]
 
     async def held(request):
         await answers.acquire()
-        return "mended"
+        return "fixed"
 
     desk.provider.script("broken", held)
     async with cli.running(arguments, {}) as process:
@@ -60,7 +60,7 @@ async def test_resuming_many_does_not_flood_the_provider_and_goes_on_after_an_in
         answers.release()
         await eventually(lambda: len(desk.provider.requests) == 6 + 3)
         process.terminate()
-        # The third run can reach the model before the command has heard that it started.
+        # The third run can reach the model before the command has learned that the run started.
         assert re.search(b"Stopped after [23] of 6", await process.stderr.read())
     assert len(await desk.app.runs.list()) == 6 + 3
 
@@ -68,7 +68,7 @@ async def test_resuming_many_does_not_flood_the_provider_and_goes_on_after_an_in
         answers.release()
     results = (await cli.ok(*arguments, "--json")).json
 
-    assert [(await desk.app.runs.get(one["resumed_as"]).result()).output for one in results] == ["mended"] * 6
+    assert [(await desk.app.runs.get(one["resumed_as"]).result()).output for one in results] == ["fixed"] * 6
     assert len(desk.provider.requests) == 6 + 6
 
 

@@ -3,28 +3,28 @@ from datetime import timedelta
 import pytest
 from cryptography.fernet import Fernet
 
+from retinue import Retinue
 from retinue_registry.common.system import now
+from tests.store.stored_runs import FAILED, StoredRuns
 from tests.support.dumps import dump
-from tests.support.provider import fail
 from tests.support.refusals import refused
 from tests.support.steps import each
 from tests.support.web import client_of
 
 
-@pytest.mark.slow
-async def test_each_filter_finds_its_runs_under_encryption(make_world):
-    world = await make_world(encryption_keys=[Fernet.generate_key().decode()])
-    await world.agent("a", "one")
-    await world.agent("broken", fail(400))
-    await world.caller("caller", "a")
-    await world.run("a", id=(first := world.id("first")), tenant="acme", user="private", conversation="c")
-    await world.agent("a", "two")
+@pytest.mark.database
+async def test_each_filter_finds_its_runs_under_encryption(migrated_database_url):
+    app = Retinue(database_url=migrated_database_url, encryption_keys=[Fernet.generate_key().decode()])
+    stored = StoredRuns(app)
+    first = (await stored.run("a", tenant="acme", user="private", conversation="c")).id
     between = now()
-    await world.run("caller", id=(tree := world.id("tree")), tenant="globex", user="private")
-    failed = await world.run("broken", tenant="acme")
-    failures, callee = [(await (await world.app.runs.resume(failed.id)).result()).id, failed.id], f"{tree}~1-a"
+    root = await stored.start("caller", tenant="globex", user="private")
+    callee = (await stored.end(await stored.call(root, "a", version=2))).id
+    tree = (await stored.end(root)).id
+    failed = await stored.run("broken", tenant="acme", outcome=FAILED)
+    failures = [(await stored.end(await stored.resume(failed), FAILED)).id, failed.id]
 
-    async with client_of(world.app) as api:
+    async with client_of(app) as api:
         for filters, expected in [
             ({"name": "a"}, [first]),
             ({"name": "a", "callees": True}, [callee, first]),
@@ -42,9 +42,10 @@ async def test_each_filter_finds_its_runs_under_encryption(make_world):
             ({"before": "1h"}, []),
             ({"label": "candidate"}, []),
         ]:
-            assert [run.id for run in await world.app.runs.list(**filters)] == expected, filters
+            assert [run.id for run in await app.runs.list(**filters)] == expected, filters
             assert [run["id"] for run in (await api.get("/api/runs", params=filters)).json()["items"]] == expected
-    assert "private" not in repr(await dump(world.app))
+    assert "private" not in repr(await dump(app))
+    stored.database.close()
 
 
 @pytest.mark.parametrize(
@@ -63,20 +64,25 @@ async def test_a_bad_filter_is_refused_with_the_fix(app, filters, fix):
         assert fix in await refused("invalid_input", action(**filters))
 
 
+@pytest.mark.database
 @pytest.mark.parametrize("owner", [{"user": "leaving"}, {"tenant": "leaving"}], ids=str)
-async def test_pruning_an_owner_erases_their_ended_trees_and_conversations_and_no_others(desk, owner):
+async def test_pruning_an_owner_erases_their_ended_trees_and_conversations_and_no_others(app, stored, owner):
     for _ in range(2):
-        await desk.run("caller", "private words", conversation="theirs", **owner)
-    still_open, other = await desk.start("slow", **owner), await desk.run("talker", user="bob", tenant="acme")
+        root = await stored.start("caller", "private words " * 100, conversation="theirs", **owner)
+        await stored.end(await stored.call(root, input="private words"))
+        await stored.end(root)
+    still_open, other = await stored.start(**owner), await stored.run(user="bob", tenant="acme")
 
-    assert await desk.app.runs.prune(**owner) == 2
+    assert await app.runs.prune(**owner) == 2
 
-    assert [run.id for run in await desk.app.runs.list()] == [other.id, still_open.id]
-    stored = repr(await dump(desk.app))
-    assert not any(words in stored for words in ("private words", "theirs"))
-    assert (await desk.run("talker", conversation="theirs", **owner)).output == "turn 1"
+    assert [run.id for run in await app.runs.list()] == [other.id, still_open.id]
+    tables = repr(await dump(app))
+    assert not any(words in tables for words in ("private words", "theirs"))
+    again = await stored.start(conversation="theirs", **owner)
+    assert (again.place, [message.parent_id for message in (await dump(app))["retinue_messages"]]) == (1, [None] * 3)
 
 
+@pytest.mark.database
 async def test_the_inbox_filters_and_sorts_and_pages(world):
     asks = {"never": "finance", "2h": "finance", "1h": "legal", "3h": "finance"}
     steps = [{"name": f"in_{time}", "ask": "Yes?", "expires": time, "approvers": group} for time, group in asks.items()]

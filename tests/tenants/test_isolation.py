@@ -39,7 +39,7 @@ FILTERS = [
     {"tenant": "globex", "unresumed": True},
 ]
 
-# These take no id or filter that could reach a tenant's data.
+# These routes take no id or filter that could reach a tenant's data.
 SHARED = {
     *(f"GET {path}" for path in ("/api/openapi.json", "/api/health", "/livez", "/readyz", "/static", "/sign-in")),
     *(
@@ -62,7 +62,7 @@ SHARED = {
 
 # A rollout counts all tenants' runs, so a tenant finds none.
 OF_ROLLOUTS = {"GET /api/rollouts", "GET /api/rollouts/{label}", "GET /releases", "GET /releases/{name}"}
-# Nobody with a tenant may use these.
+# Nobody with a tenant may use these routes.
 FORBIDDEN = {
     *(f"{method} /api/{kind}s/{{name}}" for kind in ("agent", "flow") for method in ("PUT", "DELETE")),
     *(f"POST {path}/{{name}}/rollback" for path in ("/api/agents", "/api/flows", "/agents")),
@@ -84,7 +84,7 @@ OPEN_TO_USERS = {
 
 
 def attempts(ids):
-    """For each route that reaches tenants' data: requests for what others have, as the id and the other options."""
+    """Return requests for the data with these ids, by route. A request is an id for the path, and httpx's options."""
     runs = [ids.waiting, ids.failed, f"{ids.tree}~1-talker"]
 
     def of_runs(**options):
@@ -189,7 +189,7 @@ async def send(api, holder, route, id="x", **options):
 
 
 async def answers(api, holder, ids):
-    """What each route answers, with the ids and times taken out."""
+    """Return each route's answers to a token's holder, with the ids and times masked."""
 
     async def answer(route, id, options):
         response = await send(api, holder, route, id, **options)
@@ -227,7 +227,7 @@ async def give_data(world, **owner):
     )
 
 
-async def stored(world):
+async def stored_rows(world):
     tables = await dump(world.app)
     return [sorted(map(repr, tables[f"retinue_{name}"])) for name in ("trees", "approvals", "rules", "audit", "scores")]
 
@@ -236,39 +236,54 @@ def test_every_route_is_tried(app):
     assert routes_of(app) == SHARED | OF_ROLLOUTS | FORBIDDEN | attempts(UNKNOWN).keys()
 
 
+ADMIN = {"role": "admin", "tenant": "acme"}
+USER = {"role": "user", "agents": ["talker"]}
+
+
+async def check_isolation(desk, api, holders, owner):
+    """Give the owner data, and check that no holder of a token sees or changes any of it.
+
+    Return the ids of the data, and the answers that each holder got.
+    """
+    await desk.app.quotas.set(tenant="*", max_runs=1000)
+    with_nothing = [await answers(api, holder, UNKNOWN) for holder in holders]
+    ids = await give_data(desk, **owner)
+    before = await stored_rows(desk)
+
+    for holder, expected in zip(holders, with_nothing, strict=True):
+        assert await answers(api, holder, ids) == expected
+        assert {status for found in expected.values() for status, _, _ in found} <= {200, 202, 403, 404}
+    assert await stored_rows(desk) == before
+    return ids, with_nothing
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("caller", "owner"),
+    ("callers", "owner"),
     [
-        ({"role": "admin", "tenant": "acme"}, {"tenant": "globex", "user": "bob"}),
-        ({"role": "admin", "tenant": "acme"}, {"tenant": None, "user": "bob"}),
-        ({"role": "user", "tenant": "acme", "agents": ["talker"]}, {"tenant": "acme", "user": "bob"}),
-        ({"role": "user", "tenant": "acme", "agents": ["talker"]}, {"tenant": "globex", "user": "ann"}),
-        ({"role": "user", "agents": ["talker"]}, {"tenant": "globex", "user": "ann"}),
+        ([ADMIN], {"tenant": None, "user": "bob"}),
+        ([USER | {"tenant": "acme"}], {"tenant": "acme", "user": "bob"}),
+        ([USER | {"tenant": "acme"}, USER], {"tenant": "globex", "user": "ann"}),
     ],
-    ids=["another tenant", "no tenant", "another user", "a namesake", "a user of no tenant"],
+    ids=["no tenant", "another user", "a namesake in another tenant, and one in none"],
 )
-async def test_what_others_have_is_answered_exactly_as_what_nobody_has(desk, caller, owner):
-    desk.app.add_token("ann", token_of("ann"), **caller)
-    await desk.app.quotas.set(tenant="*", max_runs=1000)
+async def test_what_others_have_is_answered_exactly_as_what_nobody_has(desk, callers, owner):
+    holders = [f"holder{number}" for number in range(len(callers))]
+    for holder, caller in zip(holders, callers, strict=True):
+        desk.app.add_token("ann", token_of(holder), **caller)
     async with client_of(desk.app) as api:
-        with_nothing = await answers(api, "ann", UNKNOWN)
-        ids = await give_data(desk, **owner)
-        before = await stored(desk)
-
-        assert await answers(api, "ann", ids) == with_nothing
-        assert await stored(desk) == before
-        assert {status for found in with_nothing.values() for status, _, _ in found} <= {200, 202, 403, 404}
+        await check_isolation(desk, api, holders, owner)
 
 
 @pytest.mark.slow
-async def test_each_of_those_routes_tells_the_owner_something_else(desk):
-    """Or the test above could pass for a route whose requests find nothing anyway."""
+@pytest.mark.database
+async def test_each_route_hides_from_another_tenant_something_that_it_shows_the_owner(desk):
+    """The owner's answers prove that no route passes only because its requests find nothing anyway."""
     desk.app.add_token("bob", token_of("bob"), role="admin", tenant="globex")
-    desk.app.add_token("ann", token_of("ann"), role="admin", tenant="acme")
-    ids = await give_data(desk, tenant="globex", user="bob")
+    desk.app.add_token("ann", token_of("ann"), **ADMIN)
     async with client_of(desk.app) as api:
-        stranger, owner = await answers(api, "ann", ids), await answers(api, "bob", ids)
+        ids, [stranger] = await check_isolation(desk, api, ["ann"], {"tenant": "globex", "user": "bob"})
+        owner = await answers(api, "bob", ids)
 
     def plain(found):
         return [(status, text.replace("bob · admin of globex", "ann · admin of acme")) for status, _, text in found]
@@ -304,8 +319,8 @@ async def test_a_tenants_admin_changes_nothing_shared_and_a_user_reaches_only_ru
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scope", [scopes.Scope("acme"), scopes.Scope("globex", "ann"), scopes.NOTHING], ids=str)
-async def test_in_a_scope_no_table_shows_another_owners_rows(desk, scope):
+@pytest.mark.database
+async def test_in_a_scope_no_table_shows_another_owners_rows(desk):
     await desk.flow("steps", {"name": "one", "agent": "talker", "input": "x" * 5000})
     await desk.app.agents.apply([desk.define("talker", "new")], label="next")
     await desk.app.rollouts.start("next", percent=50)
@@ -317,5 +332,6 @@ async def test_in_a_scope_no_table_shows_another_owners_rows(desk, scope):
         return {table for table in tables if session.connection().scalar(select(func.count()).select_from(table))}
 
     assert len(await desk.app._engine.database.read(with_rows)) > len(scopes.SHARED) + 10
-    with scopes.confined_to(scope):
-        assert await desk.app._engine.database.read(with_rows) == set(scopes.SHARED)
+    for scope in (scopes.Scope("acme"), scopes.Scope("globex", "ann"), scopes.NOTHING):
+        with scopes.confined_to(scope):
+            assert await desk.app._engine.database.read(with_rows) == set(scopes.SHARED), scope

@@ -4,6 +4,7 @@ from temporalio.client import WorkflowFailureError
 from retinue import Principal, Retinue, RetinueError, ToolContext
 from retinue.testing import call
 from retinue_activities import wire
+from tests.store.stored_runs import FAILED, StoredRuns
 from tests.support.refusals import refused
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
@@ -30,6 +31,7 @@ async def test_tools_expressions_hooks_and_approvals_see_the_trees_tenant(desk, 
     assert [event.tenant for event in await eventually(lambda: hooked)] == ["acme"]
 
 
+@pytest.mark.database
 async def test_each_tenant_has_its_own_conversations(desk):
     runs = [await desk.run("talker", conversation="ticket-1", tenant=one) for one in ("acme", "globex", None, "acme")]
     await desk.pending(await desk.start("payer", conversation="busy", tenant="acme"))
@@ -38,23 +40,32 @@ async def test_each_tenant_has_its_own_conversations(desk):
     assert (await desk.run("talker", conversation="busy", tenant="globex")).output == "turn 1"
 
 
+@pytest.mark.database
 @pytest.mark.parametrize(("maker", "other"), [("acme", "globex"), ("acme", None), (None, "acme")])
-async def test_a_standing_rule_holds_only_in_its_tenant(desk, maker, other):
-    [approval] = await desk.pending(await desk.start("payer", tenant=maker))
+async def test_a_standing_rule_matches_only_in_its_tenant(app, stored, maker, other):
+    await app.approvals.approve((await stored.ask(await stored.start(tenant=maker))).id, remember="all")
+
+    asked = [await stored.ask(await stored.start(tenant=one)) for one in (maker, other)]
+
+    assert [approval.status for approval in asked] == ["approved", "pending"]
+
+
+async def test_a_standing_rule_lets_only_its_tenants_runs_continue(desk):
+    [approval] = await desk.pending(await desk.start("payer", tenant="acme"))
     await desk.app.approvals.approve(approval.id, remember="all")
 
-    runs = [await (await desk.start("payer", tenant=one)).result(until="paused") for one in (maker, other)]
+    runs = [await (await desk.start("payer", tenant=one)).result(until="paused") for one in ("acme", "globex")]
 
     assert [run.status for run in runs] == ["completed", "awaiting_approval"]
 
 
-@pytest.mark.parametrize("change", [{"tenant": "globex"}, {"tenant": None}, {"user": "bob"}, {"conversation": "d"}])
-async def test_an_id_that_exists_for_another_is_a_conflict(desk, change):
+async def test_an_id_that_exists_for_another_tenant_user_or_conversation_is_a_conflict(desk):
     request = {"id": desk.id("once"), "tenant": "acme", "user": "ann", "conversation": "c"}
     first = await desk.run("talker", **request)
 
     assert await desk.run("talker", **request) == first
-    await refused("run_id_conflict", desk.start("talker", **request | change))
+    for change in [{"tenant": "globex"}, {"tenant": None}, {"user": "bob"}, {"conversation": "d"}]:
+        await refused("run_id_conflict", desk.start("talker", **request | change))
 
 
 async def test_a_conflict_with_another_tenants_id_tells_nothing_of_that_run(desk):
@@ -84,20 +95,23 @@ async def test_what_a_principal_starts_has_its_tenant_and_name_and_its_actions_a
     assert [(one["action"], one["actor"]) for one in audit] == [("run.resumed", "desk"), ("run.cancelled", "desk")]
 
 
-@pytest.mark.parametrize(("most", "status"), [(50, 202), (100, 202), (101, 403), (None, 403)])
-async def test_a_tenant_can_lower_a_budget_but_not_raise_it(world, most, status):
-    await world.agent("a", call("nothing"), "done", budget={"max_tokens": 100})
-    failed, budget = await world.run("a", tenant="acme"), {"max_tokens": most}
+async def test_a_tenant_can_lower_a_budget_but_not_raise_it(make_world):
+    world, limit = await make_world(worker=False), {"max_tokens": 100}
+    await world.agent("a", "done", budget=limit)
+    stored = StoredRuns(world.app)
     async with client_as(world.app, "desk", role="admin", tenant="acme") as api:
-        started = await api.post("/api/runs", json={"name": "a", "input": "go", "budget": budget})
-        resumed = await api.post(f"/api/runs/{failed.id}/resume", json={"budget": budget})
+        for most, status in [(50, 202), (100, 202), (101, 403), (None, 403)]:
+            failed = await stored.run(id=world.id(most), tenant="acme", budget=limit, outcome=FAILED)
+            budget = {"max_tokens": most}
+            started = await api.post("/api/runs", json={"name": "a", "input": "go", "budget": budget})
+            resumed = await api.post(f"/api/runs/{failed.id}/resume", json={"budget": budget})
 
-    assert (started.status_code, resumed.status_code) == (status, status)
+            assert (started.status_code, resumed.status_code) == (status, status), most
 
 
-async def test_a_roots_workflow_and_its_children_carry_the_fairness_key(desk):
-    runs = [await desk.run("caller", tenant=tenant) for tenant in ("acme", "é" * 64)]
-    histories = [(await desk.histories(run))[0] for run in runs]
+async def test_a_roots_workflow_has_its_tenant_as_the_fairness_key(idle_desk):
+    runs = [await idle_desk.start("caller", tenant=tenant) for tenant in ("acme", "é" * 64)]
+    histories = [(await idle_desk.histories(run))[0] for run in runs]
     keys = [
         history.events[0].workflow_execution_started_event_attributes.priority.fairness_key for history in histories
     ]
@@ -107,12 +121,8 @@ async def test_a_roots_workflow_and_its_children_carry_the_fairness_key(desk):
 
 
 @pytest.mark.parametrize("tenant", ["", " ", "x" * 65, " acme", "*", "a\nb"])
-async def test_a_bad_tenants_name_is_refused_with_the_fix(desk, tenant):
-    for request in (
-        desk.start("talker", tenant=tenant),
-        desk.app.runs.list(tenant=tenant),
-        desk.app.usage(tenant=tenant),
-    ):
+async def test_a_bad_tenants_name_is_refused_with_the_fix(app, tenant):
+    for request in (app.start("talker", "go", tenant=tenant), app.runs.list(tenant=tenant), app.usage(tenant=tenant)):
         with pytest.raises(RetinueError, match="1 to 64 characters"):
             await request
     with pytest.raises(ValueError, match="1 to 64 characters"):

@@ -11,19 +11,20 @@ from retinue_registry.common.system import now
 from retinue_registry.store.sql import inserts
 from retinue_registry.store.sql.tables import ChargeRow
 from retinue_registry.store.usage import alerts, charges
+from tests.store.stored_runs import StoredRuns
 from tests.support.processes import Cli
 from tests.support.provider import INPUT_TOKENS, OUTPUT_TOKENS, TOKENS, fail
 from tests.support.refusals import refused
-from tests.support.waiting import eventually
 from tests.support.web import client_of
 
 
-async def test_the_sums_are_the_ledgers_count_a_resume_once_and_outlive_pruning(desk):
+@pytest.mark.database
+async def test_usage_matches_the_runs_counts_a_resume_once_and_outlives_pruning(desk):
     desk.provider.script("spare", call("nothing"), fail(400))
     await desk.agent("unpriced", fail(401), fallback_models=["openai-chat:spare"])
     tree = await desk.run("caller", tenant="acme", user="ann")
     failed = await desk.run("unpriced", tenant="globex")
-    desk.provider.script("spare", "mended")
+    desk.provider.script("spare", "fixed")
     resumed = await (await desk.app.runs.resume(failed.id)).result()
 
     async def by(*keys):
@@ -31,9 +32,6 @@ async def test_the_sums_are_the_ledgers_count_a_resume_once_and_outlive_pruning(
 
     def spent(runs, responses, priced):
         return runs, responses * INPUT_TOKENS, responses * OUTPUT_TOKENS, round(priced / 10, 9), responses - priced
-
-    async def are_summed_up():
-        return not await desk.app._engine.database.read(charges.any_left)
 
     assert (tree.tree_usage.total_tokens, resumed.tree_usage.total_tokens) == (3 * TOKENS, 2 * TOKENS)
     for _ in range(2):
@@ -44,7 +42,8 @@ async def test_the_sums_are_the_ledgers_count_a_resume_once_and_outlive_pruning(
             ("unpriced", 1, "openai-chat:spare", *spent(0, 2, 0)),
             ("unpriced", 1, "openai-chat:unpriced", *spent(2, 0, 0)),
         ]
-        await eventually(are_summed_up)
+        await StoredRuns(desk.app).sum_up_charges()
+        assert not await desk.app._engine.database.read(charges.any_left)
         await desk.app.runs.prune(0)
 
 
@@ -66,6 +65,7 @@ async def spent_over_months(app):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
 @given(st.lists(st.integers(-50, HOURS[-1] + 50), min_size=2, max_size=2), st.sampled_from(["", "day", "user"]))
+@pytest.mark.database
 async def test_any_range_of_hours_sums_to_what_was_spent_in_it(app, spent_over_months, ends, by):
     since, before = (FIRST + timedelta(hours=hour) for hour in sorted(ends))
 
@@ -74,12 +74,13 @@ async def test_any_range_of_hours_sums_to_what_was_spent_in_it(app, spent_over_m
     assert sum(total.input_tokens for total in totals) == sum(hour for hour in HOURS if min(ends) <= hour < max(ends))
 
 
-async def test_in_csv_a_name_that_looks_like_a_formula_stays_text(desk):
+async def test_in_csv_a_name_that_looks_like_a_formula_stays_text(app, stored, database_url, tmp_path):
     for tenant, user in [("=SUM(A1)", '@x,"y"\nz'), ("acme", "\t+1")]:
-        await desk.run("talker", tenant=tenant, user=user)
+        run = await stored.start(tenant=tenant, user=user)
+        await stored.charge(run, input_tokens=INPUT_TOKENS, output_tokens=OUTPUT_TOKENS, cost=0.1)
 
-    text = (await Cli(desk.folder, desk.environment).ok("usage", "--by", "tenant,user", "--csv")).out
-    async with client_of(desk.app) as api:
+    text = (await Cli(tmp_path).ok("usage", "--by", "tenant,user", "--csv", RETINUE_DATABASE_URL=database_url)).out
+    async with client_of(app) as api:
         assert (await api.get("/api/usage", params={"by": "tenant,user", "format": "csv"})).text == text
 
     spent = ["1", str(INPUT_TOKENS), str(OUTPUT_TOKENS), "0.1", "0"]
@@ -90,16 +91,12 @@ async def test_in_csv_a_name_that_looks_like_a_formula_stays_text(desk):
     ]
 
 
-@pytest.mark.parametrize(
-    ("query", "fix"),
-    [
-        ({"by": "tenants"}, "Did you mean 'tenant'"),
-        ({"since": "1/2/2026"}, "2026-03-31"),
-        ({"since": "1d", "before": "2d"}, "Swap"),
-    ],
-    ids=str,
-)
-async def test_a_bad_query_is_refused_with_the_fix(app, query, fix):
-    assert fix in await refused("invalid_input", app.usage(**query))
+async def test_a_bad_query_is_refused_with_the_fix(app):
     async with client_of(app) as api:
-        assert fix in (await api.get("/api/usage", params=query)).json()["errors"][0]["message"]
+        for query, fix in [
+            ({"by": "tenants"}, "Did you mean 'tenant'"),
+            ({"since": "1/2/2026"}, "2026-03-31"),
+            ({"since": "1d", "before": "2d"}, "Swap"),
+        ]:
+            assert fix in await refused("invalid_input", app.usage(**query))
+            assert fix in (await api.get("/api/usage", params=query)).json()["errors"][0]["message"]

@@ -11,8 +11,8 @@ SECRET = "internal"
 
 
 @pytest.fixture
-async def api(desk):
-    async with client_as(desk.app, "ann", role="user", tenant="acme", agents=["talker", "helper", "slow"]) as api:
+async def api(idle_desk):
+    async with client_as(idle_desk.app, "ann", role="user", tenant="acme", agents=["talker", "helper", "slow"]) as api:
         yield api
 
 
@@ -20,21 +20,11 @@ async def start(api, name, **fields):
     return await api.post("/api/runs", json={"name": name, "input": "my question", **fields})
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"name": "payer"},
-        {"name": "nothing"},
-        {"name": "talker@1"},
-        {"user": "bob"},
-        {"tenant": "globex"},
-        {"output_schema": {}},
-    ],
-    ids=str,
-)
-async def test_a_user_starts_only_the_listed_agents_and_only_as_itself(desk, api, fields):
-    assert refusal(await start(api, **{"name": "talker"} | fields)) == (403, "forbidden")
-    assert await desk.app.runs.list() == []
+async def test_a_user_starts_only_the_listed_agents_and_only_as_itself(idle_desk, api):
+    names = [{"name": name} for name in ("payer", "nothing", "talker@1")]
+    for fields in [*names, {"user": "bob"}, {"tenant": "globex"}, {"output_schema": {}}]:
+        assert refusal(await start(api, **{"name": "talker"} | fields)) == (403, "forbidden"), fields
+    assert await idle_desk.app.runs.list() == []
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -61,7 +51,8 @@ async def test_a_user_reads_input_status_and_answer_and_nothing_else(desk, api, 
         assert refusal(await api.request(method, f"/api/runs/{child.id}{rest}")) == (404, "unknown_run")
 
 
-async def test_a_user_goes_on_with_and_cancels_only_its_own(desk, api):
+@pytest.mark.database
+async def test_a_user_continues_and_cancels_only_its_own(desk, api):
     await desk.run("talker", conversation="bobs", tenant="acme", user="bob")
     await desk.run("talker", conversation="mine", tenant="acme", user="ann")
 
@@ -74,10 +65,10 @@ async def test_a_user_goes_on_with_and_cancels_only_its_own(desk, api):
     assert (await desk.app.runs.get(slow).result()).status == "cancelled"
 
 
-async def test_a_user_is_not_told_of_the_tenants_quota_or_of_a_missing_agent(desk, api):
+async def test_a_user_is_not_told_of_the_tenants_quota_or_of_a_missing_agent(idle_desk, api):
     missing = await start(api, "helper")
-    await desk.app.quotas.set(tenant="acme", max_runs=1)
-    await desk.run("talker", tenant="acme", user="bob")
+    await idle_desk.app.quotas.set(tenant="acme", max_runs=1)
+    await idle_desk.start("talker", tenant="acme", user="bob")
     over = await start(api, "talker")
 
     assert (refusal(over), "acme" in over.text) == ((429, "quota_exceeded"), False)
@@ -97,9 +88,9 @@ async def test_staff_can_write_in_a_users_conversation_but_another_users_run_can
     assert await users_turn() == "turn 3"
 
 
-async def test_a_user_cannot_take_the_id_of_someone_elses_workflow(desk, api):
-    client = await desk.app._engine.client()
-    await client.start_workflow("Billing", id=desk.id("billing"), task_queue=desk.id("elsewhere"))
+async def test_a_user_cannot_take_the_id_of_someone_elses_workflow(idle_desk, api):
+    client = await idle_desk.app._engine.client()
+    await client.start_workflow("Billing", id=idle_desk.id("billing"), task_queue=idle_desk.id("elsewhere"))
 
-    assert refusal(await start(api, "talker", id=desk.id("billing"))) == (409, "run_id_conflict")
-    assert await desk.app.runs.list() == []
+    assert refusal(await start(api, "talker", id=idle_desk.id("billing"))) == (409, "run_id_conflict")
+    assert await idle_desk.app.runs.list() == []
