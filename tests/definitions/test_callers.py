@@ -5,6 +5,8 @@ from tests.support.refusals import refused
 from tests.support.sources import agent
 from tests.support.web import client_of
 
+pytestmark = pytest.mark.database
+
 
 @pytest.fixture
 async def registry(app):

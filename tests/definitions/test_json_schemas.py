@@ -87,7 +87,7 @@ def chain(length, width):
 
 
 def doubling(twice, keyword="$ref", uri="#/$defs/a{}", **names):
-    """40 definitions, of which each is `twice(reference)` to the next."""
+    """Return a schema with 40 definitions, each of which uses `twice` to refer to the next definition two times."""
 
     def definition(n):
         body = twice({keyword: uri.format(n + 1)}) if n < 40 else {}
@@ -121,14 +121,14 @@ TOO_SLOW = {
 
 
 @pytest.mark.parametrize("case", TOO_SLOW)
-def test_a_check_that_would_take_too_long_is_a_misfit_and_spares_the_next(case, monkeypatch):
+def test_a_check_that_would_take_too_long_refuses_the_value_and_does_not_affect_the_next_check(case, monkeypatch):
     monkeypatch.setattr(json_schemas, "_CHECK_SECONDS", 0.1)
     assert "takes too long" in mismatch(*TOO_SLOW[case])
     monkeypatch.undo()
     assert mismatch({"pattern": "^a$"}, "a") is None
 
 
-def test_deep_values_fit_recursive_schemas_and_a_shallow_misfit_is_explained():
+def test_deep_values_fit_recursive_schemas_and_a_shallow_mismatch_is_explained():
     assert mismatch(OPERATION, nested({"op": "a"}, lambda inner: {"of": inner, "op": "c"})) is None
     assert mismatch({"type": "array", **all_of({"items": {"$ref": "#"}})}, nested([], lambda inner: [inner])) is None
     assert mismatch(OPERATION, {"op": "a", "of": {}}) == 'of: "op" is a required property'
@@ -137,7 +137,7 @@ def test_deep_values_fit_recursive_schemas_and_a_shallow_misfit_is_explained():
     assert mismatch({**any_node, "$defs": nodes}, {"left": {"right": {}}}) is None
 
 
-def test_a_checking_process_that_was_killed_or_cannot_start_makes_no_misfit(monkeypatch, tmp_path, caplog):
+def test_a_checking_process_that_was_killed_or_cannot_start_refuses_no_valid_value(monkeypatch, tmp_path, caplog):
     assert mismatch({"pattern": "^a$"}, "a") is None
     for process in bounded_process._idle:
         process._popen.kill()
@@ -163,7 +163,7 @@ def test_a_checking_process_that_was_killed_or_cannot_start_makes_no_misfit(monk
         ({"const": b"bytes"}, "not plain JSON"),
     ],
 )
-def test_a_faulty_schema_says_where_and_fits_no_value(schema, problem):
+def test_an_invalid_schema_says_where_and_fits_no_value(schema, problem):
     assert (problem in schema_problem(schema), problem in mismatch(schema, {})) == (True, True)
 
 

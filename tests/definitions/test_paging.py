@@ -9,6 +9,8 @@ from retinue_registry.store.sql.tables import RuleRow, VersionRow
 from tests.support.sources import Source, agent
 from tests.support.web import client_of
 
+pytestmark = pytest.mark.database
+
 
 def flow(name):
     return FlowDefinition(name=name, steps=[{"name": "ask", "ask": "Well?"}])

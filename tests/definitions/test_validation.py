@@ -37,6 +37,7 @@ async def findings(app, *definitions):
     return refusal.value.findings
 
 
+@pytest.mark.database
 @pytest.mark.parametrize(
     ("definition", "code", "path", "words"),
     [
@@ -252,6 +253,7 @@ async def test_a_source_that_hangs_is_an_error(app, monkeypatch):
     await refused("source_error", app.agents.get("a"))
 
 
+@pytest.mark.database
 @pytest.mark.parametrize("text", ["\udcff", "\0"])
 async def test_text_that_no_id_can_hold_is_refused_cleanly(app, text):
     with pytest.raises(RetinueError):

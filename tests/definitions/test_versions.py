@@ -6,6 +6,8 @@ import pytest
 from retinue import CompilationError, Retinue, RetinueError
 from tests.support.sources import Source, VersionedSource, agent
 
+pytestmark = pytest.mark.database
+
 
 async def save_versions(app, name, count):
     for number in range(1, count + 1):
@@ -39,9 +41,8 @@ async def test_names_are_case_sensitive(app):
 
 
 async def test_8_concurrent_saves_get_distinct_numbers(database_url):
-    apps = [
-        Retinue(database_url=database_url) for _ in range(8)
-    ]  # Each has its own connections, to a file that is new.
+    # Each app has its own connections. On SQLite the file is new, so the apps also race to create the tables.
+    apps = [Retinue(database_url=database_url) for _ in range(8)]
     saved = await asyncio.gather(*(app.agents.save(agent("a", instructions=str(at))) for at, app in enumerate(apps)))
     assert sorted(found.version for found in saved) == list(range(1, 9))
     stored = {found.version: found.definition for found in await apps[0].agents.versions("a")}

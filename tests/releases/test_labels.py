@@ -1,4 +1,4 @@
-"""Saving under a label, releasing it and taking it back. None of it needs Temporal."""
+"""Saving under a label, releasing the label and rolling it back. These tests need no Temporal server."""
 
 import asyncio
 
@@ -7,6 +7,8 @@ import pytest
 from retinue import AgentDefinition
 from tests.support.refusals import refused
 from tests.support.sources import agent
+
+pytestmark = pytest.mark.database
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ async def test_a_release_and_its_rollback_move_all_versions_and_are_audited(app)
 
 
 async def test_neither_undoes_a_save_made_meanwhile_unless_forced(app):
-    await app.agents.save(agent("b", description="A quick mend."))
+    await app.agents.save(agent("b", description="A quick fix."))
     assert "'b'" in await refused("version_conflict", app.labels.release("next"))
     await refused("version_conflict", app.rollouts.start("next", percent=10))
     await app.labels.release("next", force=True)
@@ -138,9 +140,9 @@ async def test_a_rollback_warns_of_callers_that_were_locked_to_the_release(app):
 
 
 async def test_a_diff_shows_what_the_release_replaced(app):
-    await app.agents.save(agent("b", instructions="A quick mend."))
+    await app.agents.save(agent("b", instructions="A quick fix."))
     await app.labels.release("next", force=True)
-    assert "-instructions: A quick mend." in await app.agents.diff("b")
+    assert "-instructions: A quick fix." in await app.agents.diff("b")
 
 
 async def test_applying_the_same_files_after_the_release_changes_nothing(app):
@@ -167,14 +169,14 @@ async def test_two_rollouts_cannot_make_a_cycle_together(app):
 
 
 async def test_applying_the_same_version_again_does_not_hide_a_conflict(app):
-    await app.agents.save(agent("b", instructions="A quick mend."))
+    await app.agents.save(agent("b", instructions="A quick fix."))
     await app.agents.apply([agent("b", "c", instructions="Ask c.")], label="next")
     await refused("version_conflict", app.labels.release("next"))
 
 
 async def test_a_live_save_warns_of_the_rollout_that_hides_it(app):
     await app.rollouts.start("next", percent=5)
-    for saved in (await app.agents.save(agent("b", instructions="A quick mend.")), await app.agents.rollback("b", 1)):
+    for saved in (await app.agents.save(agent("b", instructions="A quick fix.")), await app.agents.rollback("b", 1)):
         assert [warning.code for warning in saved.warnings] == ["rollout_running"]
 
 

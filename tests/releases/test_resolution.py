@@ -1,29 +1,55 @@
 """Which version runs: a pin wins, then the tree's label, then the current version."""
 
+import re
+
 import pytest
 from temporalio.worker import Worker
 
-from retinue import FlowDefinition, RetinuePlugin
+from retinue import CallableAgentReference, FlowDefinition, RetinuePlugin
 from retinue.testing import call
 from tests.support.provider import fail
 from tests.support.refusals import refused
-from tests.support.scripts import heard, report
+from tests.support.scripts import delegation, heard, report
+from tests.support.sources import agent
 from tests.support.waiting import eventually
 
-# The reference, the tree's label, and the version that runs. 2 is current, and the label holds 3.
+# Each row has a reference, the tree's label, and the version that runs. Version 2 is current, and the label holds 3.
 TABLE = [("leaf", None, 2), ("leaf", "next", 3), ("leaf@1", None, 1), ("leaf@1", "next", 1), ("leaf@2", "next", 2)]
+
+# A caller can list a name only once, so three agents with the same history cover the three kinds of reference.
+CALLEES = ["leaf", "older@1", "current@2"]
+VERSIONS_OF_CALLEES = {None: [2, 1, 2], "next": [3, 1, 2]}
 
 
 @pytest.fixture
 async def world(world):
-    for version, label in [(1, None), (2, None), (3, "next")]:
-        leaf = world.define("leaf", f"answer {version}", description=f"description {version}")
-        await world.app.agents.apply([leaf], label=label)
+    await save_three_versions(world, "leaf")
     return world
 
 
-def leaves(run):
-    return [(found.version, found.output, found.label) for found in run.walk() if found.name == "leaf"]
+async def save_three_versions(world, *names):
+    for version, label in [(1, None), (2, None), (3, "next")]:
+        definitions = [world.define(name, f"answer {version}", description=f"{name} v{version}") for name in names]
+        await world.app.agents.apply(definitions, label=label)
+
+
+def assert_callees_resolved(run, label):
+    callees = {found.name: (found.version, found.output, found.label) for found in run.walk()}
+    assert [callees[name] for name in ("leaf", "older", "current")] == [
+        (version, f"answer {version}", label) for version in VERSIONS_OF_CALLEES[label]
+    ]
+
+
+@pytest.mark.database
+@pytest.mark.parametrize(("reference", "label", "version"), TABLE)
+async def test_the_catalog_gives_a_references_version_and_its_description(app, reference, label, version):
+    for number, saved_under in [(1, None), (2, None), (3, "next")]:
+        await app.agents.apply([agent("leaf", description=f"v{number}")], label=saved_under)
+    catalog = app.agents.catalog_under(label and (await app.labels.get(label)).versions)
+    callee = CallableAgentReference.model_validate(reference)
+
+    assert (await catalog.resolve_callee(callee)).version == version
+    assert await catalog.description(callee) == f"v{version}"
 
 
 async def test_a_root(world):
@@ -33,22 +59,22 @@ async def test_a_root(world):
         assert run.label == ("next" if label or reference == "leaf@next" else None)
 
 
-@pytest.mark.parametrize(("reference", "label", "version"), TABLE)
-async def test_a_callee_at_depth_3_and_the_description_that_its_caller_reads(world, mode, reference, label, version):
-    await world.caller("second", reference, mode=mode)
+async def test_a_callee_at_depth_3_and_the_description_that_its_caller_reads(world, mode):
+    await save_three_versions(world, "older", "current")
+    await world.caller("second", *CALLEES, mode=mode)
     await world.caller("first", "second@1", mode=mode)
     await world.caller("top", "first", mode=mode)
 
-    assert leaves(await world.run("top", label=label)) == [(version, f"answer {version}", label)]
+    assert_callees_resolved(await world.run("top", label="next"), "next")
     sent = str(world.provider.requests_to("second")[0].body)
-    assert [number for number in (1, 2, 3) if f"description {number}" in sent] == [version]
+    assert set(re.findall(r"(?:leaf|older|current) v\d", sent)) == {"leaf v3", "older v1", "current v2"}
 
 
-@pytest.mark.slow
 async def test_a_flows_step(world):
-    for reference, label, version in TABLE:
-        await world.flow("f", {"name": "one", "agent": reference})
-        assert leaves(await world.run("f", label=label)) == [(version, f"answer {version}", label)]
+    await save_three_versions(world, "older", "current")
+    await world.flow("f", *({"name": f"step{at}", "agent": callee} for at, callee in enumerate(CALLEES)))
+    for label in VERSIONS_OF_CALLEES:
+        assert_callees_resolved(await world.run("f", label=label), label)
 
 
 @pytest.mark.slow
@@ -63,15 +89,16 @@ async def test_run_agent_in_a_users_workflow(world, workflows):
             assert (await world.app.runs.get(world.id(at)).show()).version == version
 
 
-@pytest.mark.parametrize(("reference", "label", "version"), TABLE)
-async def test_a_resumed_run_keeps_what_its_label_held_at_the_start(world, reference, label, version):
-    await world.agent("top", fail(400), model="top", callable_agents=[reference], sub_agents={"call_mode": "tool"})
+@pytest.mark.parametrize("label", VERSIONS_OF_CALLEES)
+async def test_a_resumed_run_keeps_what_its_label_held_at_the_start(world, label):
+    await save_three_versions(world, "older", "current")
+    await world.agent("top", fail(400), model="top", callable_agents=CALLEES, sub_agents={"call_mode": "tool"})
     failed = await world.run("top", label=label)
     await world.app.agents.apply([world.define("leaf", "answer 4")], label="next")
     await world.app.labels.delete("next")
-    world.provider.script("top", call("leaf", query="go"), report)
+    world.provider.script("top", *delegation("tool", ["leaf", "older", "current"]))
 
-    assert leaves(await (await world.app.runs.resume(failed.id)).result()) == [(version, f"answer {version}", label)]
+    assert_callees_resolved(await world.resume(failed), label)
 
 
 @pytest.mark.parametrize("released_first", [False, True], ids=["release", "rollback"])
@@ -100,6 +127,7 @@ async def test_an_agent_that_only_the_label_has_runs_only_under_it(world):
     assert [agent.name for agent in await world.app.agents.list()] == ["leaf"]
 
 
+@pytest.mark.database
 async def test_runs_are_found_by_their_label_here_and_in_temporal(world):
     await world.caller("top", "leaf")
     labelled, _ = await world.run("top", label="next"), await world.run("top")

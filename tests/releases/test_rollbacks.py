@@ -6,12 +6,14 @@ from retinue import FlowDefinition
 from tests.support.refusals import refused
 from tests.support.sources import agent
 
+pytestmark = pytest.mark.database
+
 BAD = agent("leaf", instructions="Bad.")
 
 
 @pytest.fixture
 async def app(app):
-    """All are locked to the bad `leaf@2`, and `top` by two paths."""
+    """`middle`, `top` and `flow` all reach the bad `leaf@2` through pins. `top` reaches it by two paths."""
     flow = FlowDefinition(name="flow", steps=[{"name": "one", "agent": "top"}])
     await app.agents.save(agent("leaf"))
     await app.agents.apply([BAD, agent("middle", "leaf"), agent("top", "leaf", "middle"), flow], lock=True)
@@ -54,7 +56,7 @@ async def test_a_caller_whose_pin_cannot_be_moved_is_still_warned_of(app):
 async def test_an_apply_that_brings_back_what_was_rolled_back_warns(app):
     await app.agents.rollback("leaf", 1)
     assert [found.code for found in await app.agents.validate([BAD])] == ["rolled_back_content"]
-    assert await app.agents.validate([agent("leaf", instructions="Mended.")]) == []
+    assert await app.agents.validate([agent("leaf", instructions="Fixed.")]) == []
 
     await app.agents.apply([worse := agent("leaf", instructions="Worse.")], label="next")
     await app.labels.release("next")

@@ -4,15 +4,22 @@ from retinue.testing import call
 from tests.support.scripts import report
 
 
+@pytest.fixture(autouse=True)
+def _quick_polling(monkeypatch):
+    monkeypatch.setattr("retinue._client.evals._POLL_SECONDS", 0.05)
+    monkeypatch.setattr("retinue_activities.runtime.monitor._SECONDS", 0.05)
+    monkeypatch.setattr("retinue_activities.upkeep.hook_dispatcher._POLL_SECONDS", 0.05)
+
+
 @pytest.fixture
 def touched():
-    """Whatever of the app's code has run, in order."""
+    """Collects the name of each tool, authorizer and hook of the app that runs, in order."""
     return []
 
 
 @pytest.fixture
 async def shop(make_world, touched):
-    """`top` calls `leaf`, which looks up its input and takes a number. A response costs 0.1."""
+    """A world where `top` calls `leaf`, which calls the tools `look_up` and `number`. Each response costs $0.10."""
     world = await make_world(worker=False)
 
     def touching(name, result):

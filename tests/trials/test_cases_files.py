@@ -1,17 +1,21 @@
-"""Cases files: saving them, writing them by hand, and their evaluators."""
+"""Cases files: saving them, reading files that users wrote, and running their evaluators."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from pydantic_evals import Case, Dataset
 from pydantic_evals.evaluators import Contains, Evaluator
 
-from retinue import AgentDefinition, CompilationError, Retinue
+from retinue import AgentDefinition, CompilationError, Retinue, RetinueError
+from retinue._client.cases import load
 from retinue.evals import MaxCost
 from retinue.testing import call
+from tests.releases.stored_trees import store_tree
 from tests.support.refusals import refused
+from tests.support.sources import agent
 
 BY_HAND = """\
 evaluators:
@@ -53,20 +57,27 @@ async def test_a_saved_file_is_a_dataset_that_outlives_pruning_and_says_what_it_
     }
 
 
-async def test_a_save_that_fails_leaves_the_old_file(shop):
-    await shop.run("top")
+async def test_a_save_that_fails_leaves_the_old_file(app):
+    await app.agents.save(agent("top"))
+    await store_tree(app, "top")
     Path("cases.yaml").write_text("mine")
-    await refused("no_cases", shop.app.evals.save("top", "cases.yaml", from_runs=1, user="nobody"))
-    await refused("invalid_file", shop.app.evals.save("top", "missing/cases.yaml", from_runs=1))
-    await refused("invalid_input", shop.app.evals.save("top", "cases.csv", from_runs=1))
+    await refused("no_cases", app.evals.save("top", "cases.yaml", from_runs=1, user="nobody"))
+    await refused("invalid_file", app.evals.save("top", "missing/cases.yaml", from_runs=1))
+    await refused("invalid_input", app.evals.save("top", "cases.csv", from_runs=1))
     assert Path("cases.yaml").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-async def test_a_file_that_is_written_by_hand_passes_however_it_was_saved(shop, touched, encoding, newline):
-    Path("cases.yaml").write_text(BY_HAND, encoding, newline=newline)
+async def test_a_file_that_is_written_by_hand_passes(shop, touched):
+    Path("cases.yaml").write_text(BY_HAND, "utf-16", newline="\r\n")
     [case] = (await shop.app.eval("top", cases="cases.yaml")).cases
     assert (case.name, case.outcome, len(case.checks), touched) == ("café", "passed", 6, [])
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_gives_the_same_cases_however_it_was_saved(encoding, newline):
+    Path("cases.yaml").write_text(BY_HAND, encoding, newline=newline)
+    dataset, _ = load(Path("cases.yaml"))
+    assert dataset == yaml.safe_load(BY_HAND)
 
 
 async def test_each_evaluator_can_fail_a_case(shop):
@@ -128,7 +139,7 @@ async def test_a_dataset_from_python_takes_the_apps_own_evaluators_and_gives_a_r
         ("    metadata:", "   metadata:", ":7:4", "Not valid YAML"),
     ],
 )
-async def test_a_faulty_file_is_refused_with_its_position(app, old, new, position, words):
+async def test_an_invalid_file_is_refused_with_its_position(app, old, new, position, words):
     app.tool(name="pay")(lambda: "paid")
     await app.agents.save(AgentDefinition(name="top", model="openai:any"))
     Path("cases.yaml").write_text(BY_HAND.replace(old, new))
@@ -136,6 +147,20 @@ async def test_a_faulty_file_is_refused_with_its_position(app, old, new, positio
         await app.evals.start("top", cases="cases.yaml", max_cost=1)
     [finding] = refusal.value.findings
     assert (finding.location, words in finding.message) == (f"cases.yaml{position}", True), finding
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"evaluators": [{"ToolsNotCalled": ["lookup"]}]}, "'look_up'"),
+        ({"metadata": {"recordings": {}}}, "'recording'"),
+    ],
+)
+async def test_a_typo_that_would_go_unnoticed_is_refused(app, fields, advice):
+    app.tool(name="look_up")(lambda: None)
+    await app.agents.save(agent("leaf"))
+    with pytest.raises(RetinueError, match=f"Did you mean {advice}"):
+        await app.evals.start("leaf", cases={"cases": [{"inputs": "A", **fields}]})
 
 
 async def test_the_kit_runs_a_file_on_a_database_of_its_own(retinue_kit):

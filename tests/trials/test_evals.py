@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from retinue import FlowDefinition
 from retinue.testing import call
+from tests.releases.stored_trees import COMPLETED, store_tree
 from tests.support.dumps import OUTLIVE_PRUNING, dump
 from tests.support.processes import Cli
 from tests.support.provider import fail, hang
 from tests.support.refusals import refused
 from tests.support.scripts import report
+from tests.support.sources import agent
 from tests.support.waiting import eventually
 
 
@@ -23,6 +26,7 @@ async def label(shop, *steps):
     await shop.app.agents.apply([shop.priced("leaf", *steps)], label="next")
 
 
+@pytest.mark.database
 @pytest.mark.slow
 async def test_a_change_to_a_callee_is_tested_through_its_caller(shop):
     def new(request):
@@ -136,6 +140,7 @@ async def test_a_cancel_stops_the_open_trials_and_starts_no_more(shop):
     assert (result.status, result.failed, sum(bool(case.run_id) for case in result.cases)) == ("cancelled", 5, 2)
 
 
+@pytest.mark.database
 @pytest.mark.slow
 async def test_erasing_a_user_takes_their_cases_and_pruning_all_leaves_nothing(shop):
     await shop.app.agents.save(shop.priced("grader", '{"passed": false, "reason": "Too long."}'))
@@ -150,9 +155,10 @@ async def test_erasing_a_user_takes_their_cases_and_pruning_all_leaves_nothing(s
     assert {name for name, rows in (await dump(shop.app)).items() if rows} <= OUTLIVE_PRUNING
 
 
-async def test_an_eval_that_makes_no_sense_starts_nothing(shop):
-    await record(shop, "A")
-    await shop.flow("f", {"name": "take", "tool": "number"})
+async def test_an_eval_that_makes_no_sense_starts_nothing(app):
+    flow = FlowDefinition(name="f", steps=[{"name": "sure", "ask": "Well?"}])
+    await app.agents.apply([agent("top", "leaf"), agent("leaf"), flow])
+    await store_tree(app, "top", callees={"leaf": COMPLETED})
     for code, name, options in [
         ("invalid_input", "top", {"from_runs": None}),
         ("invalid_input", "top", {"from_runs": 0}),
@@ -166,14 +172,21 @@ async def test_an_eval_that_makes_no_sense_starts_nothing(shop):
         ("unknown_label", "top", {"label": "nope"}),
         ("wrong_kind", "top", {"judge": "f"}),
     ]:
-        await refused(code, shop.app.evals.start(name, **{"from_runs": 1, **options}))
-    await refused("unknown_eval", shop.app.evals.get("nope"))
-    assert await shop.app.evals.list() == []
+        await refused(code, app.evals.start(name, **{"from_runs": 1, **options}))
+    await refused("unknown_eval", app.evals.get("nope"))
+    assert await app.evals.list() == []
 
 
 APP = """
+from datetime import timedelta
 from pathlib import Path
 from retinue import Retinue
+from retinue_activities import wire
+from retinue_activities.runtime import implementing
+
+# Temporal notices a killed worker only after the heartbeat timeout.
+wire.HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+implementing.HEARTBEAT_INTERVAL = timedelta(seconds=0.5)
 
 app = Retinue()
 app.tool(name="touch")(lambda: Path("touched").touch())
@@ -207,6 +220,7 @@ async def test_an_eval_outlives_its_client_and_its_worker_and_pays_for_no_case_t
     assert "".join(request.input for request in world.provider.requests_to("new")) == "55443332211"
 
 
+@pytest.mark.sweeper
 async def test_a_worker_starts_an_eval_whose_workflow_was_terminated(make_world):
     world = await make_world(worker=False)
     await world.agent("a", "Hello.")

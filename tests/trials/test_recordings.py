@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from retinue import RetinueError, ToolError
+from retinue import ToolError
 from retinue.testing import call
 from tests.support.scripts import report
 from tests.support.steps import each
@@ -18,7 +18,7 @@ async def assert_unchanged(shop, name, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("from_step", [None, "first"])
 @pytest.mark.parametrize("first", [{"tool": "number"}, {"agent": "leaf"}])
-async def test_of_what_a_resume_did_anew_only_the_last_try_is_recorded(shop, first, from_step):
+async def test_only_the_last_try_of_a_step_that_a_resume_repeated_is_recorded(shop, first, from_step):
     tries = []
 
     @shop.app.tool
@@ -50,7 +50,7 @@ async def test_a_callee_that_was_stopped_during_a_call_ends_there_again(shop):
     shop.app.tool(name="big", approval=lambda ctx, args: True)(lambda: "paid")
     await shop.tool_user("payer", "big")
     await shop.agent("late", call("slow"), call("number"), report, tools=["slow", "number"])
-    await shop.caller("boss", "payer", "late", child_deadline="8s")
+    await shop.caller("boss", "payer", "late", child_deadline="5s")
     run = await shop.run("boss")
     assert [child.error.code for child in run.children] == ["sub_agent_approval_refused", "child_deadline_exceeded"]
     await assert_unchanged(shop, "boss")
@@ -86,25 +86,6 @@ async def test_a_save_in_the_middle_of_an_eval_changes_none_of_its_trials(shop):
     started = await shop.app.evals.start("top", from_runs=1, repeat=4, concurrency=1)
     await shop.agent("leaf", "changed")
     assert {case.changed for case in (await shop.app.evals.result(started.id)).cases} == {False}
-
-
-async def test_a_callee_that_is_no_longer_called_fails_the_case(shop):
-    await shop.run("top")
-    await shop.agent("top", "I do it myself.")
-    [case] = (await shop.app.eval("top", from_runs=1)).cases
-    assert case.reason == "The callee 'leaf' had completed, and now was not called."
-
-
-@pytest.mark.parametrize(
-    ("fields", "advice"),
-    [
-        ({"evaluators": [{"ToolsNotCalled": ["lookup"]}]}, "'look_up'"),
-        ({"metadata": {"recordings": {}}}, "'recording'"),
-    ],
-)
-async def test_a_slip_that_would_go_unnoticed_is_refused(shop, fields, advice):
-    with pytest.raises(RetinueError, match=f"Did you mean {advice}"):
-        await shop.app.eval("leaf", cases={"cases": [{"inputs": "A", **fields}]})
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
-"""`runs request`, against the provider's own log."""
+"""`runs request` must show what the provider received, so these tests compare it with the provider's log."""
 
 import asyncio
+
+import pytest
 
 from retinue.testing import call
 from tests.support.dumps import dump
@@ -71,6 +73,7 @@ async def test_a_fallback_and_a_description_that_changes_in_mid_run_are_shown_on
     assert (await world.app.runs.request(run.id)).settings == {"temperature": 0.5}
 
 
+@pytest.mark.database
 async def test_what_has_not_changed_is_stored_once_and_goes_with_the_last_run(world):
     world.app.tool(name="echo")(lambda text: text)
     await world.agent("a", *[call("echo", text="x")] * 3, "done", tools=["echo"], instructions="Echo.")

@@ -15,8 +15,8 @@ from tests.support.scripts import heard, report, start, task
 from tests.support.waiting import eventually
 
 
-async def settle(shop, touched):
-    """Wait until the hooks have heard of everything so far, and forget all touches."""
+async def take_touched(shop, touched):
+    """Wait until the hooks have received every event so far, and then return and clear `touched`."""
 
     async def all_delivered():
         tables = await dump(shop.app)
@@ -32,7 +32,7 @@ async def fork(shop, run, turn=1, **options):
 
 
 async def fork_as(shop, run, *steps, **fields):
-    """Fork the run's first turn, on a new version with these steps."""
+    """Fork the run at its first turn, on a new version whose model follows these steps."""
     return await fork(shop, run, version=(await shop.app.agents.save(shop.priced(run.name, *steps, **fields))).version)
 
 
@@ -54,7 +54,7 @@ async def test_a_flow_with_agents_tasks_approvals_and_questions_touches_nothing(
     await shop.app.approvals.approve((await shop.pending(handle))[0].id, by="carol")
     original = await handle.result()
     await shop.app.quotas.set(tenant="acme", max_runs=1, max_cost=0.01)
-    await settle(shop, touched)
+    await take_touched(shop, touched)
     usage = await shop.app.usage()
 
     [case] = (await shop.app.eval("f", from_runs=5)).cases
@@ -62,7 +62,7 @@ async def test_a_flow_with_agents_tasks_approvals_and_questions_touches_nothing(
 
     assert (case.outcome, case.changed, trial.output, trial.user) == ("passed", False, original.output, "ann")
     assert "paid bob" in trial.output[0]
-    assert await settle(shop, touched) == []
+    assert await take_touched(shop, touched) == []
     assert len(await shop.app.approvals.list(status=None)) == 2
     assert [run.id for run in await shop.app.runs.list()] == [original.id]
     assert [run.trial for run in await shop.app.runs.list(trials=True)] == [True, False]
@@ -85,14 +85,14 @@ async def test_an_mcp_server_is_not_reached_at_all(shop):
     assert shop.provider.requests[-1].tools == {"files_read": "Read a file."}
 
 
-@pytest.mark.parametrize("args", [{"limit": 10, "order": "A"}, {"order": "A", "limit": "10"}], ids=str)
-async def test_arguments_are_matched_as_they_are_validated(shop, args):
+async def test_arguments_are_matched_as_they_are_validated(shop):
     original = await shop.run("leaf", "A")
-    assert (
-        heard(await fork_as(shop, original, [call("number"), call("look_up", **args)], report)) == heard(original)[::-1]
-    )
+    for args in ({"limit": 10, "order": "A"}, {"order": "A", "limit": "10"}):
+        trial = await fork_as(shop, original, [call("number"), call("look_up", **args)], report)
+        assert heard(trial) == heard(original)[::-1]
 
 
+@pytest.mark.database
 async def test_two_attempts_of_one_call_get_the_same_result(shop, monkeypatch):
     original, search, overtaken = await shop.run("leaf", "A"), Replay._equal_calls, set()
 
@@ -125,25 +125,25 @@ async def test_a_call_with_no_match_ends_the_whole_trial_and_shows_both_calls(sh
     await shop.caller("top", "leaf", mode=mode)
     original = await shop.run("top", "A-17")
     await shop.app.agents.apply([shop.priced("leaf", call("look_up", order="A-71"), report)], label="next")
-    await settle(shop, touched)
+    await take_touched(shop, touched)
 
     trial = await fork(shop, original, label="next")
 
     assert (trial.status, trial.error.code, trial.label) == ("failed", "trial_diverged", "next")
     assert 'look_up({"order": "A-71"})' in trial.error.message
     assert 'look_up({"order": "A-17"})' in trial.error.message
-    assert await settle(shop, touched) == []
+    assert await take_touched(shop, touched) == []
 
 
 async def test_only_a_read_only_tool_runs_live_and_only_with_no_match(shop, touched):
     await shop.app.agents.save(shop.priced("seeker", call("search", text="a"), report))
     original = await shop.run("seeker")
-    await settle(shop, touched)
+    await take_touched(shop, touched)
 
     trial = await fork_as(shop, original, [call("search", text="a"), call("search", text="b")], report)
-    assert (heard(trial), await settle(shop, touched)) == (["found a", "found b"], ["authorize", "search"])
+    assert (heard(trial), await take_touched(shop, touched)) == (["found a", "found b"], ["authorize", "search"])
     assert (await fork_as(shop, original, call("pay", to="me"), report)).error.code == "trial_diverged"
-    assert (await settle(shop, touched), await shop.app.approvals.list(status=None)) == ([], [])
+    assert (await take_touched(shop, touched), await shop.app.approvals.list(status=None)) == ([], [])
 
 
 async def test_a_denial_is_replayed_and_invalid_arguments_are_refused_as_ever(shop):
@@ -167,17 +167,18 @@ async def test_a_resumed_trial_is_a_trial(shop, touched):
     original = await shop.run("top")
     broken = shop.priced("leaf", call("number"), fail(400))
     await shop.app.agents.apply([broken], label="next")
-    await settle(shop, touched)
+    await take_touched(shop, touched)
     failed = await fork(shop, original.children[0], label="next")
     shop.provider.script(broken.model.model, call("number"), call("look_up", order="go"), report)
 
     resumed = await (await shop.app.runs.resume(failed.id)).result()
 
     assert (resumed.trial, heard(resumed)) == (True, heard(original.children[0])[:1])
-    assert await settle(shop, touched) == []
+    assert await take_touched(shop, touched) == []
 
 
-async def test_a_fork_of_a_callee_goes_on_from_its_turn_and_outlives_the_original(shop):
+@pytest.mark.database
+async def test_a_fork_of_a_callee_continues_from_its_turn_and_outlives_the_original(shop):
     original = await shop.run("top", "A", conversation="c")
     callee, before = original.children[0], len(shop.provider.requests)
 
@@ -214,11 +215,11 @@ async def test_a_live_fork_runs_its_tools_with_new_keys_and_new_approvals(shop):
     shop.app.tool(name="charge", approval=True)(lambda ctx: ctx.idempotency_key)
     await shop.tool_user("charger", "charge")
     outputs = []
-    for begin in (
+    for start_run in (
         lambda: shop.start("charger", id=shop.id("one")),
         lambda: shop.app.runs.fork(shop.id("one"), 1, live=True),
     ):
-        await shop.app.approvals.approve((await shop.pending(handle := await begin()))[0].id)
+        await shop.app.approvals.approve((await shop.pending(handle := await start_run()))[0].id)
         outputs += heard(await handle.result())
 
     assert len(set(outputs)) == len(await shop.app.runs.list()) == 2

@@ -15,15 +15,17 @@ _INTERVAL_SECONDS = 1
 
 
 async def judge_rollouts(installation: Installation, task_queue: str) -> None:
-    """Count the ended trees of every running rollout, and stop, advance or release the rollout when due.
-
-    Runs forever.
-    """
+    """Judge the running rollouts at a fixed interval, until the task is cancelled."""
     while True:
-        with logging_failure("Reading the rollouts"):
-            for rollout in await installation.database.read(samples.running_rollouts):
-                await _judge(installation, rollout.label, is_own_queue=rollout.task_queue == task_queue)
+        await judge_running_rollouts(installation, task_queue)
         await asyncio.sleep(_INTERVAL_SECONDS)
+
+
+async def judge_running_rollouts(installation: Installation, task_queue: str) -> None:
+    """Count the ended trees of every running rollout, and stop, advance or release the rollout if that is due."""
+    with logging_failure("Reading the rollouts"):
+        for rollout in await installation.database.read(samples.running_rollouts):
+            await _judge(installation, rollout.label, is_own_queue=rollout.task_queue == task_queue)
 
 
 async def _judge(installation: Installation, label: str, *, is_own_queue: bool) -> None:
