@@ -7,7 +7,7 @@ from tests.support.scripts import report
 @pytest.fixture(autouse=True)
 def _quick_polling(monkeypatch):
     monkeypatch.setattr("retinue._client.evals._POLL_SECONDS", 0.05)
-    monkeypatch.setattr("retinue_activities.runtime.monitor._SECONDS", 0.05)
+    monkeypatch.setattr("retinue_activities.runtime.monitor._POLL_SECONDS", 0.05)
     monkeypatch.setattr("retinue_activities.upkeep.hook_dispatcher._POLL_SECONDS", 0.05)
 
 
