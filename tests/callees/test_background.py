@@ -1,11 +1,10 @@
 import asyncio
 import json
-from datetime import timedelta
 
 import pytest
 
 from retinue.testing import call
-from retinue_registry.common.system import now
+from retinue_workflows import scope
 from tests.support.provider import TOKENS, hang
 from tests.support.scripts import heard, held, report, start, task, unwrap
 from tests.support.waiting import eventually
@@ -19,11 +18,11 @@ def results(world, turn):
     return list(map(unwrap, world.provider.requests_to("caller")[-1].results_of_turn(turn)))
 
 
-async def test_the_instructions_list_each_callee_and_the_model_gets_six_tools(world):
-    await world.agent("callee", "done", description="Finds facts.")
-    await world.agent("caller", "no need", instructions="Be brief.", callable_agents=["callee"])
-    await world.run("caller")
-    [request] = world.provider.requests
+async def test_the_instructions_list_each_callee_and_the_model_gets_six_tools(direct):
+    await direct.agent("callee", "done", description="Finds facts.")
+    await direct.agent("caller", "no need", instructions="Be brief.", callable_agents=["callee"])
+    await (await direct.open("caller")).answer()
+    [request] = direct.provider.requests
     assert request.instructions.startswith("Be brief.\n\n")
     assert "- callee: Finds facts." in request.instructions
     offered = {
@@ -39,10 +38,10 @@ async def test_the_instructions_list_each_callee_and_the_model_gets_six_tools(wo
     }
 
 
-async def test_an_agent_with_no_callees_gets_none_of_that(world):
-    await world.agent("alone", "done", instructions="Be brief.")
-    await world.run("alone")
-    assert (world.provider.requests[0].instructions, world.provider.requests[0].tools) == ("Be brief.", {})
+async def test_an_agent_with_no_callees_gets_no_task_tools_or_extra_instructions(direct):
+    await direct.agent("alone", "done", instructions="Be brief.")
+    await (await direct.open("alone")).answer()
+    assert (direct.provider.requests[0].instructions, direct.provider.requests[0].tools) == ("Be brief.", {})
 
 
 async def test_tasks_count_from_1_and_can_be_awaited_read_listed_and_cleared(world):
@@ -70,15 +69,15 @@ async def test_tasks_count_from_1_and_can_be_awaited_read_listed_and_cleared(wor
     assert ([found["task_id"] for found in json.loads(listing)], json.loads(started)["task_id"]) == ([1], 3)
 
 
-@pytest.mark.slow
-async def test_more_starts_than_one_activity_admits_keep_their_order_and_a_later_call_sees_them(world):
+async def test_more_starts_than_one_activity_admits_keep_their_order_and_a_later_call_sees_them(world, monkeypatch):
+    monkeypatch.setattr(scope, "_LARGEST_BATCH", 2)
     await world.agent("callee", "done")
-    starts = [start("callee", str(number)) for number in range(120)]
+    starts = [start("callee", str(number)) for number in range(5)]
     await world.agent("caller", [*starts, task("get_all_tasks")], report, callable_agents=["callee"])
-    *started, listing = heard(await world.run("caller", budget={"max_runs": 103}))
-    assert [json.loads(text)["task_id"] for text in started[:103]] == list(range(1, 104))
-    assert all("max_runs is 103" in text for text in started[103:])
-    assert [found["description"] for found in json.loads(listing)] == [f"about {number}" for number in range(103)]
+    *started, listing = heard(await world.run("caller", budget={"max_runs": 3}))
+    assert [json.loads(text)["task_id"] for text in started[:3]] == [1, 2, 3]
+    assert ["max_runs is 3" in text for text in started[3:]] == [True, True]
+    assert [found["description"] for found in json.loads(listing)] == [f"about {number}" for number in range(3)]
 
 
 async def test_a_wait_for_tasks_that_have_all_ended_gives_the_first_to_end(world):
@@ -88,7 +87,7 @@ async def test_a_wait_for_tasks_that_have_all_ended_gives_the_first_to_end(world
     assert json.loads(heard(await world.run("caller"))[0])["task_id"] == 1
 
 
-async def test_continue_task_is_a_new_run_that_goes_on_with_the_conversation(world):
+async def test_continue_task_is_a_new_run_that_continues_the_conversation(world):
     await world.agent("callee", "first answer", "second answer")
     await world.agent(
         "caller",
@@ -155,16 +154,18 @@ async def test_open_tasks_outlive_a_completed_caller_and_count_toward_the_tree(w
     assert (run.children[0].output, run.tree_usage.total_tokens) == ("late answer", 3 * TOKENS)
 
 
-@pytest.mark.slow
-async def test_a_task_that_outlives_its_caller_is_still_stopped_at_its_deadline(world):
+async def test_a_task_that_outlives_its_caller_is_still_stopped_at_its_deadline(world, activity_clock):
     await world.agent("callee", hang)
-    await world.agent(
-        "caller", start("callee"), "done", callable_agents=["callee"], sub_agents={"child_deadline": "3s"}
-    )
-    [child] = (await world.settled(await world.run("caller"))).children
+    limits = {"child_deadline": "10m", "wait_timeout": "1h"}
+    await world.agent("caller", start("callee"), "done", callable_agents=["callee"], sub_agents=limits)
+    run = await world.run("caller")
+    await eventually(lambda: world.provider.requests_to("callee"))
+    activity_clock.advance(minutes=10)
+    [child] = (await world.settled(run)).children
     assert (child.status, child.error.code) == ("cancelled", "child_deadline_exceeded")
 
 
+@pytest.mark.sweeper
 @pytest.mark.slow
 async def test_a_task_that_outlives_its_caller_is_still_cut_off(world):
     @world.app.tool
@@ -177,13 +178,20 @@ async def test_a_task_that_outlives_its_caller_is_still_cut_off(world):
     assert (await world.settled(await world.run("caller"))).children[0].status == "timed_out"
 
 
-@pytest.mark.slow
-async def test_the_deadline_of_a_completed_caller_no_longer_binds_its_tasks(world):
+async def test_the_deadline_of_a_completed_caller_no_longer_binds_its_tasks(world, activity_clock):
     gate = asyncio.Event()
+
+    async def answer_once_the_leaf_has_asked(request):
+        await eventually(lambda: world.provider.requests_to("leaf"))
+        return "done"
+
     await world.agent("leaf", held(gate, "late answer"))
-    await world.agent("middle", start("leaf"), "done", callable_agents=["leaf"])
-    await world.caller("top", "middle", child_deadline="3s")
+    limits = {"child_deadline": "1h", "wait_timeout": "2h"}
+    steps = [start("leaf"), answer_once_the_leaf_has_asked]
+    await world.agent("middle", *steps, callable_agents=["leaf"], sub_agents=limits)
+    await world.caller("top", "middle", child_deadline="10m", wait_timeout="20m")
     run = await world.run("top")
-    await eventually(lambda: now() > run.ended_at + timedelta(seconds=3))
+    activity_clock.advance(minutes=11)
+    await asyncio.sleep(0.1)  # This gives the leaf's activity time to notice its caller's old deadline.
     gate.set()
     assert (await world.settled(run)).children[0].children[0].output == "late answer"

@@ -4,11 +4,12 @@ import pytest
 from cryptography.fernet import Fernet
 
 from retinue.testing import call
+from retinue_workflows import scope
 from tests.support.refusals import refused
 from tests.support.scripts import heard, report, task
 from tests.support.steps import each
 
-WIDEST = "\U0001f642" * 85  # The longest text that still crosses Temporal as it is.
+WIDEST = "\U0001f642" * 85  # This is the longest text that is sent through Temporal, and not by reference.
 
 
 @pytest.mark.slow
@@ -21,19 +22,20 @@ async def test_a_turn_of_500_calls_with_the_widest_texts_fits_temporals_payloads
     assert (await world.run("a")).output == "500"
 
 
-@pytest.mark.slow
-async def test_a_wide_turn_starts_its_children_a_few_at_a_time(world, mode):
+async def test_a_wide_turn_starts_its_children_a_few_at_a_time(world, mode, monkeypatch):
+    assert scope._STARTS_AT_ONCE == 32
+    monkeypatch.setattr(scope, "_STARTS_AT_ONCE", 2)
     await world.agent("callee", "done")
-    await world.caller("a", "callee", mode=mode, times=70, budget={"max_runs": None})
+    await world.caller("a", "callee", mode=mode, times=3)
     run = await world.run("a")
-    assert heard(run) == ["done"] * 70
+    assert heard(run) == ["done"] * 3
     starting = accumulate(
         event.HasField("start_child_workflow_execution_initiated_event_attributes")
         - event.HasField("child_workflow_execution_started_event_attributes")
         for history in await world.histories(run)
         for event in history.events
     )
-    assert max(starting) == 32
+    assert max(starting) == 2
 
 
 async def test_the_tasks_are_listed_once_in_a_turn(world):

@@ -15,8 +15,12 @@ async def save_callee(world, number):
     await world.agent("callee", f"answer {number}", description=f"description {number}")
 
 
+async def answers_to(direct, caller):
+    return [await callee.answer() for callee in await (await direct.open(caller)).delegate()]
+
+
 def after(edit, reply):
-    """A step that changes something while the run is waiting for its model."""
+    """Return a scripted step that changes something while the run is waiting for its model."""
 
     async def step(request):
         await edit()
@@ -25,26 +29,31 @@ def after(edit, reply):
     return step
 
 
+@pytest.mark.database
 @pytest.mark.parametrize(("reference", "second"), [("callee", 2), ("callee@1", 1)], ids=["unpinned", "pinned"])
-async def test_an_edit_between_two_calls_of_one_run_reaches_only_an_unpinned_callee(world, reference, second):
-    await save_callee(world, 1)
-    steps = [ASK, after(lambda: save_callee(world, 2), ASK), report]
-    await world.agent("caller", *steps, callable_agents=[reference], sub_agents=TOOL_MODE)
-    run = await world.run("caller")
+async def test_an_edit_between_two_calls_of_one_run_reaches_only_an_unpinned_callee(direct, reference, second):
+    await save_callee(direct, 1)
+    steps = [ASK, after(lambda: save_callee(direct, 2), ASK), report]
+    await direct.agent("caller", *steps, callable_agents=[reference], sub_agents=TOOL_MODE)
+    caller = await direct.open("caller")
+    [first_callee] = await caller.delegate()
+    [second_callee] = await caller.delegate(await first_callee.answer())
+    await caller.answer(await second_callee.answer())
+    run = await caller.show()
     assert [(child.version, child.output) for child in run.children] == [(1, "answer 1"), (second, f"answer {second}")]
     assert {child.pinned for child in run.children} == {"@" in reference}
-    assert world.provider.requests_to("caller")[-1].tools == {"callee": f"description {second}"}
+    assert direct.provider.requests_to("caller")[-1].tools == {"callee": f"description {second}"}
 
 
-async def test_a_caller_started_at_an_old_version_uses_that_versions_callees(world, mode):
-    await save_callee(world, 1)
-    await world.agent("follower", "old")
-    await world.caller("caller", "callee@1", "follower", mode=mode)
-    await save_callee(world, 2)
-    await world.agent("follower", "new")
-    await world.caller("caller", "callee@2", mode=mode)
-    assert heard(await world.run("caller@1")) == ["answer 1", "new"]
-    assert heard(await world.run("caller")) == ["answer 2"]
+async def test_a_caller_started_at_an_old_version_uses_that_versions_callees(direct, mode):
+    await save_callee(direct, 1)
+    await direct.agent("follower", "old")
+    await direct.caller("caller", "callee@1", "follower", mode=mode)
+    await save_callee(direct, 2)
+    await direct.agent("follower", "new")
+    await direct.caller("caller", "callee@2", mode=mode)
+    assert await answers_to(direct, "caller@1") == ["answer 1", "new"]
+    assert await answers_to(direct, "caller") == ["answer 2"]
 
 
 async def test_a_run_reads_its_own_definition_once_and_history_records_it(world):
@@ -69,54 +78,54 @@ async def test_a_run_of_a_code_agent_keeps_its_definition_in_sql(make_world):
     assert (run.version, run.output) == (None, "as it was started")
 
 
-async def test_a_pin_on_a_custom_source_runs_that_version_under_the_current_description(world):
-    versions = [world.define("callee", f"answer {number}", description=f"description {number}") for number in (1, 2)]
-    world.app.add_source(VersionedSource(*versions))
-    await world.caller("caller", "callee@1")
-    assert heard(await world.run("caller")) == ["answer 1"]
-    assert world.provider.requests[0].tools == {"callee": "description 2"}
+async def test_a_pin_on_a_custom_source_runs_that_version_under_the_current_description(direct):
+    versions = [direct.define("callee", f"answer {number}", description=f"description {number}") for number in (1, 2)]
+    direct.app.add_source(VersionedSource(*versions))
+    await direct.caller("caller", "callee@1")
+    assert await answers_to(direct, "caller") == ["answer 1"]
+    assert direct.provider.requests[0].tools == {"callee": "description 2"}
 
 
 @pytest.mark.parametrize("source", [Source, VersionedSource])
-async def test_a_version_that_a_custom_source_lacks_never_falls_back(world, source):
-    world.app.add_source(source(world.define("callee", "current")))
-    await world.caller("caller", "callee@7")
-    run = await world.run("caller")
-    assert "'callee@7' does not exist" in heard(run)[0]
-    assert run.children == ()
+async def test_a_version_that_a_custom_source_lacks_never_falls_back(direct, source):
+    direct.app.add_source(source(direct.define("callee", "current")))
+    await direct.caller("caller", "callee@7")
+    caller = await direct.open("caller")
+    assert "'callee@7' does not exist" in (await caller.delegate())[0]
+    assert (await caller.show()).children == ()
 
 
-async def test_a_source_that_fails_does_not_fail_the_caller(world):
-    world.app.add_source(source := Source(world.define("callee", "fine")))
-    await world.caller("caller", "callee")
+async def test_a_source_that_fails_does_not_fail_the_caller(direct):
+    direct.app.add_source(source := Source(direct.define("callee", "fine")))
+    await direct.caller("caller", "callee")
 
     async def broken(name):
         raise ConnectionError("password=hunter2")
 
     source.get = broken
-    [text] = heard(await world.run("caller"))
+    [text] = await (await direct.open("caller")).delegate()
     assert "'callee' was refused" in text
     assert "hunter2" not in text
 
 
 @pytest.mark.parametrize("reference", ["callee", "callee@1"])
-async def test_a_call_to_a_deleted_callee_fails_as_text(world, mode, reference):
-    await save_callee(world, 1)
-    await world.caller("caller", reference, mode=mode)
-    await world.app.agents.delete("callee", force=True)
-    run = await world.run("caller")
-    assert f"'{reference}' does not exist" in heard(run)[0]
-    assert await world.kinds(run, "child.") == ["child.refused"]
+async def test_a_call_to_a_deleted_callee_fails_as_text(direct, mode, reference):
+    await save_callee(direct, 1)
+    await direct.caller("caller", reference, mode=mode)
+    await direct.app.agents.delete("callee", force=True)
+    caller = await direct.open("caller")
+    assert f"'{reference}' does not exist" in (await caller.delegate())[0]
+    assert await direct.kinds(caller, "child.") == ["child.refused"]
 
 
-async def test_a_deleted_version_is_neither_started_nor_replaced_by_another(world):
-    await save_callee(world, 1)
-    await world.caller("caller", "callee@1")
-    await world.app.agents.delete("callee", force=True)
-    await save_callee(world, 2)
-    assert "'callee@1' does not exist" in heard(await world.run("caller"))[0]
+async def test_a_deleted_version_is_neither_started_nor_replaced_by_another(direct):
+    await save_callee(direct, 1)
+    await direct.caller("caller", "callee@1")
+    await direct.app.agents.delete("callee", force=True)
+    await save_callee(direct, 2)
+    assert "'callee@1' does not exist" in (await (await direct.open("caller")).delegate())[0]
     with pytest.raises(RetinueError, match="has no version 1"):
-        await world.start("callee@1")
+        await direct.start("callee@1")
 
 
 async def test_a_run_in_flight_finishes_after_its_agent_is_deleted(world):
@@ -126,20 +135,20 @@ async def test_a_run_in_flight_finishes_after_its_agent_is_deleted(world):
     assert heard(await world.run("caller")) == ["answer 1"]
 
 
-async def test_a_pin_on_a_code_agent_is_refused_on_compile(world):
-    await save_callee(world, 1)
-    await world.caller("caller", "callee@1")
-    world.app.add_agent(world.define("callee", "from code"))
+async def test_a_pin_on_a_code_agent_is_refused_on_compile(direct):
+    await save_callee(direct, 1)
+    await direct.caller("caller", "callee@1")
+    direct.app.add_agent(direct.define("callee", "from code"))
     with pytest.raises(CompilationError) as refusal:
-        await world.start("caller")
+        await direct.start("caller")
     assert refusal.value.code == "callable_agent_version_invalid"
-    assert (await world.app.runs.list(), world.provider.requests) == ([], [])
+    assert (await direct.app.runs.list(), direct.provider.requests) == ([], [])
 
 
-async def test_wait_limits_that_this_installation_makes_invalid_fail_compilation(world):
-    await world.agent("a", "fine", sub_agents={"child_deadline": "1m"})
+async def test_wait_limits_that_this_installation_makes_invalid_fail_compilation(make_direct):
+    await make_direct().agent("a", "fine", sub_agents={"child_deadline": "1m"})
     with pytest.raises(CompilationError) as refusal:
-        await Retinue(**world.settings, graph=AgentGraphOptions(child_deadline="1s")).start("a", "go")
+        await make_direct(graph=AgentGraphOptions(child_deadline="1s")).start("a")
     assert refusal.value.code == "sub_agent_wait_limits_invalid"
 
 

@@ -14,8 +14,11 @@ from temporalio.worker import (
 )
 
 from retinue import Retinue, ToolContext
+from retinue_activities import wire
 from retinue_registry.store.runs import runs
+from retinue_workflows import scope
 from retinue_workflows.workflows import WORKFLOWS
+from tests.runs.workflow_state import wait_until_idle
 from tests.support.provider import fail, hang
 from tests.support.scripts import heard, start
 from tests.support.sources import Source
@@ -34,7 +37,11 @@ async def terminate_in_temporal(world, run):
     await (await world.workflow(run)).terminate()
 
 
-@pytest.mark.parametrize("stop", [cancel_with_retinue, cancel_in_temporal, terminate_in_temporal])
+# A terminated root runs no clean-up, so only the sweeper cancels the runs under it.
+TERMINATE_ROOT = pytest.param(terminate_in_temporal, marks=pytest.mark.sweeper)
+
+
+@pytest.mark.parametrize("stop", [cancel_with_retinue, cancel_in_temporal, TERMINATE_ROOT])
 async def test_stopping_a_root_cancels_everything_under_it(world, mode, stop):
     await world.agent("leaf", hang)
     await world.caller("middle", "leaf", mode=mode, times=2)
@@ -51,22 +58,34 @@ async def test_stopping_a_root_cancels_everything_under_it(world, mode, stop):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stop", [cancel_with_retinue, terminate_in_temporal])
+@pytest.mark.parametrize("stop", [cancel_with_retinue, TERMINATE_ROOT])
 async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(world, mode, stop, monkeypatch):
-    # The rotation would find them too, but among many open runs only after minutes.
+    # The sweep over all open runs would find the children too, but among many runs only after minutes.
     monkeypatch.setattr("retinue_registry.store.runs.sweeps.open_runs", lambda *_: [])
+    monkeypatch.setattr(scope, "_STARTS_AT_ONCE", 1)
     search = Mock(wraps=runs.open_descendants)
     monkeypatch.setattr(runs, "open_descendants", search)
+    database, admitted, stopped = world.app._engine.database, asyncio.Event(), asyncio.Event()
+    write = database.write
+
+    async def pause_after_admitting(*work, **options):
+        result = await write(*work, **options)
+        if isinstance(result, list) and any(isinstance(item, wire.Child) for item in result):
+            admitted.set()
+            await stopped.wait()
+        return result
+
+    monkeypatch.setattr(database, "write", pause_after_admitting)
     await world.agent("leaf", hang)
-    await world.caller("top", "leaf", mode=mode, times=300, budget={"max_runs": None})
+    await world.caller("top", "leaf", mode=mode, times=5)
     handle = await world.start("top")
-    await world.tree_when(handle, lambda run: run.children)
+    await admitted.wait()
     await stop(world, handle)
+    stopped.set()
     tree = await world.settled(handle)
     assert {run.status for run in tree.walk()} == {"cancelled"}
     assert [] in await asyncio.gather(*map(world.histories_if_any, tree.children))
-    # Each search reads the whole tree, so one for each of the unstarted would be quadratic.
+    # Each search reads the whole tree, so a search for each unstarted child would take quadratic time.
     assert all(run.started_at for (_, run), _ in search.call_args_list)
 
 
@@ -89,6 +108,7 @@ async def test_cancelling_a_child_touches_neither_its_caller_nor_its_siblings(wo
     assert heard(await handle.result()) == ["The agent 'victim' was cancelled.", "sibling's answer"]
 
 
+@pytest.mark.database
 async def test_cancelling_a_run_that_has_completed_cancels_what_is_open_under_it(world):
     await world.agent("leaf", hang)
     await world.agent("middle", start("leaf"), "done", callable_agents=["leaf"])
@@ -122,8 +142,10 @@ async def test_a_cancel_reaches_a_blocking_tool(world):
 
 
 @pytest.mark.slow
-async def test_a_cancelled_root_waits_at_most_30_seconds_for_its_work_to_stop(world):
-    """Both call modes, and a root's own tool, share the one wait."""
+async def test_a_cancelled_root_waits_at_most_30_seconds_for_its_work_to_stop(world, monkeypatch):
+    """The three roots run side by side: one for each call mode, and one whose own tool is stuck."""
+    assert wire.CANCELLED_ROOT_GRACE.total_seconds() == 30
+    monkeypatch.setattr(wire, "CANCELLED_ROOT_GRACE", grace := timedelta(seconds=1))
     stuck_in = []
 
     @world.app.tool(timeout="5m")
@@ -148,7 +170,7 @@ async def test_a_cancelled_root_waits_at_most_30_seconds_for_its_work_to_stop(wo
             if event.HasField("timer_started_event_attributes")
         ]
         assert timers
-        assert max(timer.start_to_fire_timeout.ToTimedelta() for timer in timers) <= timedelta(seconds=30)
+        assert max(timer.start_to_fire_timeout.ToTimedelta() for timer in timers) <= grace
 
 
 async def test_a_run_cancelled_before_any_worker_saw_it_calls_no_model(make_world):
@@ -179,7 +201,7 @@ class ChildrenElsewhere(Interceptor):
 
 
 def together(history, *kinds):
-    """Whether one workflow task was given events of all these kinds."""
+    """Return whether one workflow task was given events of all these kinds."""
     batch = set()
     for event in history.events:
         batch.add(event.WhichOneof("attributes").removesuffix("_event_attributes"))
@@ -199,6 +221,7 @@ async def test_a_cancel_that_arrives_together_with_a_childs_result_is_not_lost(m
         handle = await world.start("caller")
         await eventually(lambda: has_event(world, handle, "child_workflow_execution_started"))
         await eventually(lambda: len(world.provider.requests) == {"tool": 1, "background": 2}[mode])
+        await wait_until_idle(world, handle)
     turns = len(world.provider.requests)
 
     elsewhere = Retinue(**world.settings | {"task_queue": f"{world.settings['task_queue']}-children"})
@@ -216,7 +239,7 @@ async def test_a_cancel_that_arrives_together_with_a_childs_result_is_not_lost(m
 
 
 async def test_a_cancel_that_arrives_together_with_a_childs_start_is_not_lost(world, mode):
-    """The callee's source cancels the caller, inside the very workflow task that goes on to start the child."""
+    """The callee's source cancels the caller, inside the same workflow task that then starts the child."""
     source = Source(world.define("callee", hang))
     world.app.add_source(source)
     await world.caller("caller", "callee", mode=mode)
@@ -242,7 +265,7 @@ async def has_event(world, run, kind):
 
 
 async def test_a_cancel_that_arrives_with_an_activitys_failure_leaves_no_unread_failure(make_world):
-    """The world's fixture fails a test in which asyncio logs one."""
+    """The world's fixture fails a test in which asyncio logs an unread failure."""
     world = await make_world(worker=False)
     await world.agent("a", "done")
     client, activities = await world.app._engine.client(), world.app._engine.service().activities

@@ -11,6 +11,7 @@ from retinue import HistoryLimit
 from retinue.testing import call
 from retinue_activities.transcripts.history_limit import trim_history
 from retinue_registry.store.sql.tables import MessageRow
+from tests.runs.direct import stopped_by
 from tests.support.provider import TOKENS, fail, hang
 from tests.support.refusals import refused
 from tests.support.scripts import unwrap
@@ -21,18 +22,21 @@ def everything_said(request):
     return json.dumps([message["content"] for message in request.body["messages"] if message["role"] == "user"])
 
 
-async def test_a_conversation_goes_on_by_reference(world):
-    await world.agent("a", everything_said)
+@pytest.mark.database
+async def test_a_conversation_continues_without_copying_its_messages(direct):
+    await direct.agent("a", everything_said)
     for text in ("one", "two", "three"):
-        run = await world.run("a", text, conversation="c")
-    assert (json.loads(run.output), run.conversation) == (["one", "two", "three"], "c")
-    assert (await world.run("a", "apart", conversation="d")).output == '["apart"]'
-    stored = await world.app._engine.database.read(
+        run = await direct.open("a", text, conversation="c")
+        answer = await run.answer()
+    assert (json.loads(answer), (await run.show()).conversation) == (["one", "two", "three"], "c")
+    assert await (await direct.open("a", "apart", conversation="d")).answer() == '["apart"]'
+    stored = await direct.app._engine.database.read(
         lambda session: session.exec(select(func.count(MessageRow.id))).one()
     )
     assert stored == 2 * 4
 
 
+@pytest.mark.database
 async def test_a_second_message_is_refused_or_queued_while_a_run_is_open(world):
     gate = asyncio.Event()
 
@@ -78,11 +82,12 @@ async def test_only_a_conversations_latest_run_resumes(world):
     assert json.loads((await world.run("a", "three", conversation="c")).output) == ["one", "two", "three"]
 
 
-async def test_history_limit_bounds_what_is_sent_and_not_what_is_kept(world):
-    await world.agent("a", everything_said, history_limit=4)
+async def test_history_limit_bounds_what_is_sent_and_not_what_is_kept(direct):
+    await direct.agent("a", everything_said, history_limit=4)
     for text in ("one", "two", "three"):
-        run = await world.run("a", text, conversation="c")
-    assert (json.loads(run.output), len(await world.app.runs.get(run.id).transcript())) == (["two", "three"], 6)
+        run = await direct.open("a", text, conversation="c")
+        answer = await run.answer()
+    assert (json.loads(answer), len(await direct.app.runs.get(run.id).transcript())) == (["two", "three"], 6)
 
 
 def conversation_of(calls_per_exchange):
@@ -110,12 +115,12 @@ def test_the_window_starts_with_a_question_keeps_the_latest_and_splits_no_call(e
     assert len(sent) <= max(messages, 3)
 
 
-async def test_instructions_are_filled_in_once_for_the_root_and_its_callees(world):
-    await world.agent(
+async def test_instructions_are_filled_in_once_for_the_root_and_its_callees(direct):
+    await direct.agent(
         "callee", lambda request: request.instructions, instructions="Serve {{ user }} on {{ metadata.plan }}."
     )
-    await world.caller("caller", "callee")
-    run = await world.run("caller", user="u1", metadata={"plan": "{{ user }}"})
-    assert run.children[0].output == "Serve u1 on {{ user }}."
-    assert (await world.run("callee")).error.code == "invalid_expression"
-    await refused("invalid_expression", world.agent("bad", hang, instructions="{{ steps.a }}"))
+    await direct.caller("caller", "callee")
+    [callee] = await (await direct.open("caller", user="u1", metadata={"plan": "{{ user }}"})).delegate()
+    assert await callee.answer() == "Serve u1 on {{ user }}."
+    assert (await stopped_by((await direct.open("callee")).turn())).code == "invalid_expression"
+    await refused("invalid_expression", direct.agent("bad", hang, instructions="{{ steps.a }}"))

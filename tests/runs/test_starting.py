@@ -7,6 +7,7 @@ from temporalio.client import WorkflowFailureError
 
 from retinue import RetinueError
 from retinue_activities.upkeep.executions import Executions
+from tests.runs.direct import stopped_by
 from tests.support.provider import fail
 from tests.support.waiting import eventually
 
@@ -30,6 +31,7 @@ async def test_a_runs_id_is_its_workflow_id(world, id):
     assert (run.id, await (await world.workflow(run)).result()) == (id, {"output": "done"})
 
 
+@pytest.mark.database
 async def test_starting_with_an_id_that_exists_returns_that_run_and_starts_nothing(world, id):
     await world.agent("a", "done")
     runs = await asyncio.gather(*(world.run("a", "x" * 5000, id=id) for _ in range(5)))
@@ -41,10 +43,11 @@ async def test_starting_with_an_id_that_exists_returns_that_run_and_starts_nothi
 
 
 @pytest.mark.parametrize(("name", "input"), [("b", "go"), ("a", "other")])
-async def test_an_existing_id_with_another_name_or_input_is_a_conflict(world, id, name, input):
+async def test_an_existing_id_with_another_name_or_input_is_a_conflict(make_world, id, name, input):
+    world = await make_world(worker=False)
     await world.agent("a", "done")
     await world.agent("b", "done")
-    await world.run("a", "go", id=id)
+    await world.start("a", "go", id=id)
     with pytest.raises(RetinueError) as refusal:
         await world.start(name, input, id=id)
     assert refusal.value.code == "run_id_conflict"
@@ -93,18 +96,22 @@ async def test_events_follow_a_run_to_its_end(world):
     ]
 
 
-async def test_runs_are_listed_newest_first_and_can_be_filtered(world):
-    await world.agent("good", "done")
-    await world.agent("bad", fail(400))
-    await world.caller("caller", "good")
-    ids = [(await world.run(name)).id for name in ("good", "bad", "caller")]
-    assert [run.id for run in await world.app.runs.list()] == ids[::-1]
-    assert [run.id for run in await world.app.runs.list(status="failed")] == [ids[1]]
-    assert [run.id for run in await world.app.runs.list(name="good")] == [ids[0]]
+@pytest.mark.database
+async def test_runs_are_listed_newest_first_and_can_be_filtered(direct):
+    await direct.agent("good", "done")
+    await direct.agent("bad", fail(400))
+    await direct.caller("caller", "good")
+    good, bad, caller = [await direct.open(name) for name in ("good", "bad", "caller")]
+    await good.answer()
+    await stopped_by(bad.turn())
+    await caller.delegate()
+    assert [run.id for run in await direct.app.runs.list()] == [caller.id, bad.id, good.id]
+    assert [run.id for run in await direct.app.runs.list(status="failed")] == [bad.id]
+    assert [run.id for run in await direct.app.runs.list(name="good")] == [good.id]
 
 
-@pytest.mark.slow
-async def test_waiting_with_no_worker_says_so(make_world, caplog):
+async def test_waiting_with_no_worker_says_so(make_world, caplog, monkeypatch):
+    monkeypatch.setattr("retinue._client.waiting._WORKER_CHECK_SECONDS", 0.05)
     world = await make_world(worker=False)
     await world.agent("a", "done")
     waiting = asyncio.gather(*(world.run("a") for _ in range(5)))
@@ -114,6 +121,7 @@ async def test_waiting_with_no_worker_says_so(make_world, caplog):
     assert caplog.text.count("No worker is serving the queue") == 1
 
 
+@pytest.mark.sweeper
 async def test_a_run_whose_starter_died_before_reaching_temporal_is_started_by_the_sweeper(world, monkeypatch, id):
     async def die(*_):
         raise SystemError
@@ -125,7 +133,7 @@ async def test_a_run_whose_starter_died_before_reaching_temporal_is_started_by_t
     assert (await world.settled(world.app.runs.get(id))).output == "done"
 
 
-async def test_a_workflow_started_with_plain_json_makes_its_own_record(world, id):
+async def test_a_workflow_started_with_plain_json_creates_its_own_row(world, id):
     await world.agent("a", lambda request: request.input)
     client, queue = await world.app._engine.client(), world.settings["task_queue"]
     result = await client.execute_workflow("RetinueAgent", {"name": "a", "input": "hello"}, id=id, task_queue=queue)

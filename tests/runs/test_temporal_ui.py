@@ -1,4 +1,4 @@
-"""What Temporal is told of a run. tests/browser checks how its Web UI shows that."""
+"""What Retinue sends to Temporal about a run. tests/browser checks how its Web UI shows that."""
 
 import pytest
 from temporalio.api.enums.v1 import IndexedValueType
@@ -50,7 +50,7 @@ async def test_the_longest_names_in_any_script_fit_a_summary(world):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("room", [True, False])
-async def test_a_stock_server_gets_the_attributes_or_else_runs_go_on_and_the_command_is_printed(
+async def test_a_stock_server_gets_the_attributes_or_else_runs_work_without_them_and_the_command_is_printed(
     provider, tmp_path, caplog, room
 ):
     async with embedded_server(tmp_path / "server", tuned=False) as server:

@@ -1,4 +1,8 @@
-"""A stalled worker wakes with an attempt that another has replaced. It can write, but its workflow hears nothing."""
+"""A stalled worker recovers, and continues an attempt that Temporal has already replaced.
+
+The old attempt can still write to the database, but the workflow never receives its reply. No signal follows such a
+write either, so the tests in which the workflow must learn of the write need the sweeper.
+"""
 
 import asyncio
 import contextvars
@@ -27,16 +31,16 @@ PAID = wait_for("paid", "paid")
 
 
 @pytest.fixture
-def repeat_first_pass(monkeypatch):
-    """Repeats the first pass of the first flow, in the given transaction."""
-    advance, passes = FlowActivities._advance, []
+def repeat_first_advance(monkeypatch):
+    """Repeats the first advance of the first flow, in the given transaction."""
+    advance, advances = FlowActivities._advance, []
 
     def remembered(self, session, request):
-        passes.append((contextvars.copy_context(), self, request))
+        advances.append((contextvars.copy_context(), self, request))
         return advance(self, session, request)
 
     def repeat(session):
-        context, activities, request = passes[0]
+        context, activities, request = advances[0]
         context.run(advance, activities, session, request)
 
     monkeypatch.setattr(FlowActivities, "_advance", remembered)
@@ -91,7 +95,8 @@ async def start_payer(world, paid):
     return handle, approval.id, row.call_key
 
 
-async def test_a_run_goes_on_when_the_attempt_has_acted_on_its_decision(world):
+@pytest.mark.sweeper
+async def test_a_run_continues_when_the_attempt_has_acted_on_its_decision(world):
     handle, approval_id, key = await start_payer(world, paid := [])
 
     def decide_and_finish(session):
@@ -102,6 +107,7 @@ async def test_a_run_goes_on_when_the_attempt_has_acted_on_its_decision(world):
     assert (heard(await handle.result()), paid) == (["paid late"], [])
 
 
+@pytest.mark.database
 async def test_an_edit_holds_when_two_attempts_supersede_its_approval(world):
     handle, approval_id, key = await start_payer(world, paid := [])
     again = approvals.Request(key, None, "pay", {"amount": 5}, None, None, None, None, False, False)
@@ -120,7 +126,9 @@ async def test_an_edit_holds_when_two_attempts_supersede_its_approval(world):
 
 
 @pytest.mark.parametrize(("retries", "late_rule"), [(0, False), (1, True)], ids=["refuses", "asks"])
-async def test_it_neither_refuses_nor_asks_about_a_call_whose_body_runs(world, repeat_first_call, retries, late_rule):
+async def test_an_old_attempt_neither_refuses_nor_asks_about_a_call_whose_body_runs(
+    world, repeat_first_call, retries, late_rule
+):
     started, may_end = asyncio.Event(), asyncio.Event()
 
     @world.app.tool(retries=retries, approval=lambda context, args: late_rule and started.is_set())
@@ -137,15 +145,16 @@ async def test_it_neither_refuses_nor_asks_about_a_call_whose_body_runs(world, r
     assert (heard(await handle.result()), list(await world.app.approvals.list())) == (["paid"], [])
 
 
-@pytest.mark.parametrize("sent", ["before the pass", "during the pass"])
-async def test_a_flow_goes_on_when_the_pass_takes_an_event_that_sent_no_signal(
-    world, monkeypatch, repeat_first_pass, sent
+@pytest.mark.sweeper
+@pytest.mark.parametrize("sent", ["before the advance", "during the advance"])
+async def test_a_flow_continues_when_the_advance_takes_an_event_that_sent_no_signal(
+    world, monkeypatch, repeat_first_advance, sent
 ):
     def send_and_take(session):
         sent_events.send(session, NewEvent(key="paid"), "1")
-        repeat_first_pass(session)
+        repeat_first_advance(session)
 
-    if sent == "during the pass":
+    if sent == "during the advance":
         monkeypatch.setattr(sent_events, "unflag", lambda session, run: [])
     await world.flow("f", PAID)
     handle = await world.start("f")
@@ -154,7 +163,8 @@ async def test_a_flow_goes_on_when_the_pass_takes_an_event_that_sent_no_signal(
     assert (await handle.result()).output == 1
 
 
-async def test_a_flow_that_waits_for_its_sub_flow_is_idle_again_after_the_pass(world, repeat_first_pass):
+@pytest.mark.sweeper
+async def test_a_flow_that_waits_for_its_sub_flow_is_idle_again_after_the_advance(world, repeat_first_advance):
     await world.flow("sub", PAID)
     await world.flow("f", {"name": "call", "flow": "sub"})
     handle, database = await world.start("f"), world.app._engine.database
@@ -164,7 +174,7 @@ async def test_a_flow_that_waits_for_its_sub_flow_is_idle_again_after_the_pass(w
         return run.is_idle and not run.wake_requested_at
 
     def repeat(session):
-        repeat_first_pass(session)
+        repeat_first_advance(session)
         return session.get_one(RunRow, handle.id)
 
     await eventually(lambda: database.read(is_at_rest))

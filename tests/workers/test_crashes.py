@@ -13,8 +13,18 @@ from tests.support.waiting import eventually
 
 APP = """
 import time
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from temporalio import workflow
 from retinue import Retinue
+from retinue_activities import wire
+from retinue_activities.runtime import implementing
+
+# Temporal notices a killed worker only through these timeouts, so the tests shorten them.
+wire.HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+implementing.HEARTBEAT_INTERVAL = timedelta(milliseconds=500)
+workflow.start_child_workflow = partial(workflow.start_child_workflow, task_timeout=timedelta(seconds=6))
 
 app = Retinue()
 

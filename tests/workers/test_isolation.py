@@ -1,14 +1,17 @@
-"""One run, hook or watcher beside others, which must not suffer from it."""
+"""A run, a hook or a watcher must not harm the others on the same worker."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from retinue.testing import call
+from retinue_activities import wire
 from retinue_activities.runtime import implementing
 from retinue_activities.upkeep import hook_dispatcher
 from retinue_registry.common import limits
+from retinue_registry.common.system import now
 from tests.support.provider import hang
 from tests.support.resources import accounting_for_sql
 from tests.support.scripts import heard, report
@@ -16,24 +19,24 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.slow
-async def test_a_hook_that_hangs_holds_up_no_other_and_takes_only_its_own_room(make_world, monkeypatch, caplog):
+async def test_a_hook_that_hangs_holds_up_no_other_and_takes_only_its_own_slots(make_world, monkeypatch, caplog):
     monkeypatch.setattr(hook_dispatcher, "_CALLS_PER_HOOK", 2)
     monkeypatch.setattr(hook_dispatcher, "_HOOK_TIMEOUT", timedelta(seconds=1))
-    world, stuck, told = await make_world(worker=False), [], []
+    world, stuck, notified = await make_world(worker=False), [], []
     world.app.on("run.ended")(lambda event: stuck.append(event.run.id) or world.release.wait())
-    world.app.on("run.ended")(lambda event: told.append(event.run.id))
+    world.app.on("run.ended")(lambda event: notified.append(event.run.id))
     await world.agent("a", "done")
 
     async with world.worker():
         run_ids = {(await world.run("a")).id for _ in range(5)}
-        await eventually(lambda: set(told) == run_ids and "did not return within" in caplog.text)
+        await eventually(lambda: set(notified) == run_ids and "did not return within" in caplog.text)
         assert len(stuck) == 2
         world.release.set()
         await eventually(lambda: set(stuck) == run_ids)
 
 
-@pytest.mark.slow
 async def test_a_tree_takes_only_its_share_of_a_workers_slots(world, monkeypatch):
+    monkeypatch.setattr(implementing, "random", SimpleNamespace(uniform=lambda shortest, longest: 0.1))
     monkeypatch.setattr(implementing, "SLOTS_PER_TREE", 3)
     running, most, may_end = [], [], asyncio.Event()
 
@@ -53,7 +56,7 @@ async def test_a_tree_takes_only_its_share_of_a_workers_slots(world, monkeypatch
     assert (heard(await wide.result()), max(most)) == (["null"] * 5, 3)
 
 
-async def test_results_past_a_turns_limit_are_left_out_and_the_model_is_told(world, monkeypatch):
+async def test_results_past_a_turns_limit_are_left_out_and_the_model_is_notified(world, monkeypatch):
     monkeypatch.setattr(limits, "TURN_RESULTS_BYTES", 5000)
     world.app.tool(name="text")(lambda size: "x" * size)
     await world.agent("a", [call("text", size=size) for size in (3000, 3000, 5)], report, tools=["text"])
@@ -79,7 +82,7 @@ async def test_idle_watchers_share_one_poll_and_each_sees_its_runs_end(world):
         account.statements.clear()
         await eventually(lambda: count("max(retinue_events.id)") >= 5)
     assert count("retinue_events.details") == 0
-    assert count("retinue_runs.outcome") < 20  # The sweeper reads a few.
+    assert count("retinue_runs.outcome") < 20
 
     for handle in handles:
         await handle.cancel()
@@ -102,18 +105,21 @@ async def test_a_cancel_reaches_a_model_call_without_a_heartbeat(world, monkeypa
 
 
 @pytest.mark.slow
-async def test_a_long_call_sends_few_heartbeats_and_is_not_given_up(world):
-    beats = set()
+async def test_a_long_call_sends_few_heartbeats_and_is_not_given_up(world, monkeypatch):
+    assert timedelta(seconds=6) <= implementing.HEARTBEAT_INTERVAL < wire.HEARTBEAT_TIMEOUT / 2
+    monkeypatch.setattr(implementing, "HEARTBEAT_INTERVAL", interval := timedelta(seconds=1))
+    monkeypatch.setattr(wire, "HEARTBEAT_TIMEOUT", 4 * interval)
+    beats, started_at = set(), now()
 
     async def slow(request):
-        while len(beats) < 3:  # Longer than the heartbeat's timeout.
+        while len(beats) < 5:  # Five heartbeats take longer than the heartbeat timeout.
             [pending] = (await (await world.workflow(handle)).describe()).raw_description.pending_activities
             if pending.HasField("last_heartbeat_time"):
-                beats.add(pending.last_heartbeat_time.ToDatetime())
-            await asyncio.sleep(0.5)
+                beats.add(pending.last_heartbeat_time.ToDatetime(UTC))
+            await asyncio.sleep(0.2)
         return "done"
 
     await world.agent("a", slow)
     handle = world.app.runs.get(world.settings["task_queue"])
     assert ((await world.run("a", id=handle.id)).output, len(world.provider.requests)) == ("done", 1)
-    assert max(beats) - min(beats) >= 2 * timedelta(seconds=30) / 5
+    assert max(beats) - started_at >= (len(beats) - 1) * interval

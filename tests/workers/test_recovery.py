@@ -10,7 +10,7 @@ from retinue import AgentVersion, Budget, FlowDefinition, Retinue
 from retinue._server.embedded import embedded_server
 from retinue.testing import call
 from retinue_activities import wire
-from retinue_activities.upkeep.sweeper import Sweeper
+from retinue_activities.runtime import handover
 from retinue_registry.store.runs import runs
 from tests.support.provider import hang
 from tests.support.scripts import delegation, heard, report
@@ -18,8 +18,13 @@ from tests.support.waiting import eventually
 from tests.support.world import World
 
 
+@pytest.fixture(autouse=True)
+def _quick_retries_on_other_workers(monkeypatch):
+    monkeypatch.setattr(handover, "_PAUSE", timedelta(milliseconds=100))
+
+
 async def deploy(world, local=False):
-    """An app with a tool that the world's own lacks, and definitions that come to need it in different ways."""
+    """Return a second app with a tool that the world's app lacks, and save definitions that need that tool."""
     new = Retinue(**world.settings)
     new.tool(name="added", local=local)(lambda: "new")
     await new.agents.apply(
@@ -34,7 +39,7 @@ async def deploy(world, local=False):
     return new
 
 
-async def was_handed_over(world, handle):
+async def was_left_to_another_worker(world, handle):
     pending = (await (await world.workflow(handle)).describe()).raw_description.pending_activities
     return any(one.last_failure.application_failure_info.type == wire.WRONG_WORKER for one in pending)
 
@@ -45,7 +50,7 @@ async def test_an_old_worker_leaves_work_that_needs_a_new_tool_to_a_new_one(worl
     new = await deploy(world, local)
     handles = [await new.start(name, "go") for name in ("user", "caller", "flow")]
     for handle in handles:
-        await eventually(lambda handle=handle: was_handed_over(world, handle))
+        await eventually(lambda handle=handle: was_left_to_another_worker(world, handle))
     async with new._engine.worker(timedelta()):
         user, caller, flow = [await handle.result() for handle in handles]
     assert (heard(user), heard(caller), flow.output) == (["new"], ['["new"]'], "new")
@@ -53,7 +58,7 @@ async def test_an_old_worker_leaves_work_that_needs_a_new_tool_to_a_new_one(worl
 
 
 async def test_with_no_worker_that_has_the_tool_the_run_fails_or_the_call_is_refused_in_the_end(make_world):
-    world = await make_world(missing_tool_wait="1s")
+    world = await make_world(missing_tool_wait="200ms")
     new = await deploy(world)
     user, caller = await asyncio.gather(new.run("user", "go"), new.run("caller", "go"))
     assert (user.error.code, "Restart every worker" in user.error.message) == ("unknown_tool", True)
@@ -62,13 +67,13 @@ async def test_with_no_worker_that_has_the_tool_the_run_fails_or_the_call_is_ref
 
 async def test_a_run_that_waits_for_another_worker_can_be_cancelled(world):
     handle = await (await deploy(world)).start("user", "go")
-    await eventually(lambda: was_handed_over(world, handle))
+    await eventually(lambda: was_left_to_another_worker(world, handle))
     await (await world.workflow(handle)).cancel()
     assert (await handle.result()).status == "cancelled"
 
 
 @pytest.mark.slow
-async def test_a_worker_goes_on_with_an_empty_server_in_the_old_ones_place(provider, tmp_path):
+async def test_a_worker_keeps_working_when_its_server_is_replaced_by_an_empty_one(provider, tmp_path):
     async def searchable_run():
         run = await world.run("caller")
         assert heard(run) == ["done"]
@@ -94,7 +99,7 @@ async def test_a_worker_goes_on_with_an_empty_server_in_the_old_ones_place(provi
     await second.__aexit__(None, None, None)
 
 
-@pytest.mark.slow
+@pytest.mark.sweeper
 async def test_rows_that_cannot_be_repaired_keep_no_other_from_starting_or_waking(make_world):
     world = await make_world(worker=False)
     agent, database = AgentVersion(definition=world.define("a", "done"), source="code"), world.app._engine.database
@@ -117,6 +122,7 @@ async def test_rows_that_cannot_be_repaired_keep_no_other_from_starting_or_wakin
     await database.write(lambda session: session.exec(text("DELETE FROM retinue_runs WHERE id LIKE 'broken%'")))
 
 
+@pytest.mark.database
 async def test_a_broken_constraint_fails_its_run_as_a_bug_and_is_not_retried(world, caplog):
     async def take_the_responses_id(request):
         row = f"('{world.settings['task_queue']}#1', 'other', true, '{{}}')"
@@ -130,9 +136,8 @@ async def test_a_broken_constraint_fails_its_run_as_a_bug_and_is_not_retried(wor
     assert "IntegrityError" in caplog.text
 
 
-async def test_a_queued_message_starts_without_the_sweeper(make_world, monkeypatch):
-    monkeypatch.setattr(Sweeper, "run", hang)
-    world, may_answer = await make_world(), asyncio.Event()
+async def test_a_queued_message_starts_without_the_sweeper(world):
+    may_answer = asyncio.Event()
 
     async def answer(request):
         await may_answer.wait()

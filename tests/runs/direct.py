@@ -1,0 +1,131 @@
+"""Calls a run's activities one at a time, with a real database and provider, but with no workflow and no server."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from temporalio.exceptions import ApplicationError
+from temporalio.testing import ActivityEnvironment
+
+from retinue_activities import wire
+from retinue_activities.callees.activities import ChildActivities
+from retinue_activities.model.activities import ModelActivities
+from retinue_activities.tool_calls.activities import ToolActivities
+from retinue_registry.common.system import now
+from retinue_registry.store.runs import runs
+from tests.support.world import World
+
+
+class RunStopped(Exception):
+    """An activity has told its workflow to stop the run with this outcome."""
+
+    def __init__(self, outcome):
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
+
+async def stopped_by(step):
+    """Return the error with which the step stops its run."""
+    try:
+        result = await step
+    except RunStopped as stopped:
+        return stopped.outcome.error
+    raise AssertionError(f"The run was not stopped. The step returned {result!r}.")
+
+
+class DirectWorld(World):
+    def __init__(self, folder, provider, database_url, **options):
+        super().__init__(None, folder, provider, database_url, state_dir=folder / "state", **options)
+        self._roots = 0
+
+    @property
+    def installation(self):
+        return self.app._engine.installation
+
+    @cached_property
+    def model_activities(self):
+        return ModelActivities(self.installation)
+
+    async def open(self, name, input="go", **options):
+        """Create a root run, and mark it as started."""
+        self._roots += 1
+        request = wire.RunRequest(name=name, input=input, **options)
+        root = await self.installation.plan_root(f"run-{self._roots}", request, self.settings["task_queue"], "test")
+        await self.installation.database.write(runs.create_root, root)
+        return await DirectRun(self, root.id).mark_started()
+
+
+@dataclass
+class DirectRun:
+    """One run, whose test takes the steps that its workflow would. A step may raise `RunStopped`."""
+
+    world: DirectWorld
+    id: str
+    turns: int = 0
+
+    async def mark_started(self):
+        await self._write(lambda session: runs.mark_started(session, runs.find(session, self.id), now()))
+        return self
+
+    async def turn(self, *results):
+        """Send the model the results of its last calls, and return its next `wire.Turn`."""
+        self.turns += 1
+        request = wire.TurnRequest(turn=self.turns, results=[wire.CallResult(text=text) for text in results])
+        return await self._run_activity(wire.CALL_MODEL, self.world.model_activities.call_model, request)
+
+    async def use_tool(self, *results):
+        """Take a turn in which the model calls one tool, run the tool, and return the text of its result."""
+        [call] = (await self.turn(*results)).calls
+        return await self.call_tool(call)
+
+    async def call_tool(self, call):
+        reply = await self._run_activity(wire.CALL_TOOL, ToolActivities(self.world.installation).call_tool, call)
+        return reply.state.text
+
+    async def delegate(self, *results):
+        """Take a turn in which the model calls agents. Return a started run or a refusal's text for each call."""
+        requests = [
+            wire.ChildRequest(
+                key=call.key,
+                agent=call.agent,
+                input=call.input,
+                task=(number, call.description) if isinstance(call, wire.StartTask) else None,
+            )
+            for number, call in enumerate((await self.turn(*results)).calls, 1)
+        ]
+        admit = ChildActivities(self.world.installation).admit_children
+        replies = await self._run_activity(wire.ADMIT_CHILDREN, admit, wire.ADMIT_CHILDREN.argument(items=requests))
+        return [
+            await DirectRun(self.world, reply.run_id).mark_started() if isinstance(reply, wire.Child) else reply.text
+            for reply in replies.items
+        ]
+
+    async def answer(self, *results):
+        """Take a turn in which the model answers, complete the run, and return the answer."""
+        answer = (await self.turn(*results)).answer
+        assert answer is not None
+        await self._write(runs.settle, self.id, wire.Outcome(status="completed", output=answer))
+        return answer
+
+    async def result_of(self, callee):
+        """Report a callee that has ended to this run, and return the text that this run's model would read."""
+        closed = wire.REPORT_CHILDREN.argument(items=[wire.ChildClosed(run_id=callee.id, how="by_itself")])
+        report = ChildActivities(self.world.installation).report_children
+        return (await self._run_activity(wire.REPORT_CHILDREN, report, closed)).items[0].result.text
+
+    async def show(self):
+        return await self.world.app.runs.get(self.id).show()
+
+    async def _write(self, *work):
+        return await self.world.installation.database.write(*work)
+
+    async def _run_activity(self, spec, method, argument):
+        environment = ActivityEnvironment()
+        environment.info = replace(environment.info, workflow_id=self.id, started_time=now())
+        try:
+            return spec.result.model_validate(await environment.run(method, wire.plain(argument)))
+        except ApplicationError as failure:
+            if list(failure.details[:1]) != [wire.HALT]:
+                raise
+            outcome = wire.Outcome.model_validate(failure.details[1])
+        await self._write(runs.settle, self.id, outcome)
+        raise RunStopped(outcome)
