@@ -59,12 +59,13 @@ async def test_stopping_a_root_cancels_everything_under_it(world, mode, stop):
 
 
 @pytest.mark.parametrize("stop", [cancel_with_retinue, TERMINATE_ROOT])
-async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(world, mode, stop, monkeypatch):
+async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(make_world, mode, stop, monkeypatch):
     # The sweep over all open runs would find the children too, but among many runs only after minutes.
     monkeypatch.setattr("retinue_registry.store.runs.sweeps.open_runs", lambda *_: [])
     monkeypatch.setattr(scope, "_STARTS_AT_ONCE", 1)
     search = Mock(wraps=runs.open_descendants)
     monkeypatch.setattr(runs, "open_descendants", search)
+    world = await make_world()  # The sweeper picks its queries when the worker starts, so the patches come first.
     database, admitted, stopped = world.app._engine.database, asyncio.Event(), asyncio.Event()
     write = database.write
 
