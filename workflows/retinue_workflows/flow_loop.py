@@ -1,4 +1,4 @@
-"""The flow loop: ask what is ready, do it, and ask again whenever something has ended."""
+"""A flow's workflow code: ask the interpreter which steps are ready, carry them out, and ask again when one ends."""
 
 from datetime import datetime, timedelta
 
@@ -10,12 +10,13 @@ from retinue_workflows.scope import Scope
 from retinue_workflows.tool_calls import call_tool, wait_for_person
 
 _DRAIN_TIMEOUT = timedelta(seconds=3)
-_EVENTS_BETWEEN_TRIES = 2000
-# Temporal ends a workflow at 51,200 events or 50 MB.
+_EVENTS_BETWEEN_DRAINS = 2000
+# Temporal terminates a workflow at 51,200 events or 50 MB, so past these sizes the flow must continue as new.
 _URGENT_EVENTS, _URGENT_BYTES = 30_000, 30_000_000
 
 
 async def run_flow(scope: Scope, plan: wire.Plan, progress: wire.Progress | None) -> wire.Outcome | wire.Progress:
+    """Run a flow until it ends, and return its outcome. Return a `Progress` if the workflow is to continue as new."""
     return await _FlowLoop(scope).run(progress.adopted if progress else [])
 
 
@@ -23,20 +24,24 @@ class _FlowLoop:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._in_flight: dict[str, bool] = {}
-        """For the key of each step that is being carried out: whether it is a child that has started."""
-        self._starting = 0
+        """The call key of each step that is being carried out. The value is True once the step has a child run."""
+        self._children_starting = 0
         self._overdue: list[str] = []
-        self._changed = False
-        self._try_again_at = 0
-        self._passed: datetime | None = None
+        self._has_step_ended = False
+        self._next_drain_at_event = 0
+        self._timer_fired_at: datetime | None = None
 
     async def run(self, adopted: list[str]) -> wire.Outcome | wire.Progress:
+        """Advance the flow until it ends or is to continue as new.
+
+        `adopted` has the call keys of the children that the workflow's previous execution left running.
+        """
         scope = self._scope
         while True:
             request = wire.AdvanceRequest(
-                in_flight=list(self._in_flight), overdue=self._overdue, adopted=adopted, passed=self._passed
+                in_flight=list(self._in_flight), overdue=self._overdue, adopted=adopted, passed=self._timer_fired_at
             )
-            self._changed, self._overdue, adopted, refreshes = False, [], [], scope.refreshes
+            self._has_step_ended, self._overdue, adopted, refreshes = False, [], [], scope.refreshes
             advanced = await scope.record(wire.ADVANCE_FLOW, request, "next steps")
             if advanced.outcome:
                 return advanced.outcome
@@ -45,32 +50,41 @@ class _FlowLoop:
                 scope.spawn(self._carry_out(launch))
             if not advanced.has_more:
                 scope.display.show_waits(advanced.waits, advanced.waits_for_people)
-                await self._next_change(refreshes, advanced.timer)
+                await self._wait_for_change(refreshes, advanced.timer)
             scope.check()
-            if workflow.info().is_continue_as_new_suggested() and await self._drains():
-                # A child may wait days for a person, so the next execution adopts it.
+            if workflow.info().is_continue_as_new_suggested() and await self._try_to_drain():
+                # A child may wait days for a person, so it keeps running, and the next execution adopts it.
                 return wire.Progress(adopted=[key for key, is_child in self._in_flight.items() if is_child])
 
-    async def _next_change(self, refreshes: int, timer: wire.Timer | None) -> None:
+    async def _wait_for_change(self, refreshes: int, timer: wire.Timer | None) -> None:
+        """Wait until a step ends, the run is woken or stopped, or the timer fires.
+
+        `refreshes` is how often the run had been woken before the latest advance, so that no later wake is missed.
+        """
         scope, (at, summary) = self._scope, (timer.at, timer.summary) if timer else (None, "")
         if not await scope.until(
-            lambda: self._changed or scope.refreshes != refreshes or scope.stop_reason, at, summary
+            lambda: self._has_step_ended or scope.refreshes != refreshes or scope.stop_reason, at, summary
         ):
-            self._passed = at
+            self._timer_fired_at = at
 
-    async def _drains(self) -> bool:
-        """Try to let the running tools end, so as to continue as new. A slow one is waited for only if urgent."""
+    async def _try_to_drain(self) -> bool:
+        """Hold back new work until the running activities end, and return whether the workflow can now continue as new.
+
+        A slow tool is given a few seconds, and then the flow carries on and tries again later. Only when the history
+        nears Temporal's limits does this method wait for as long as the tool takes.
+        """
         scope, info = self._scope, workflow.info()
         events, size = info.get_current_history_length(), info.get_current_history_size()
         urgent = events > _URGENT_EVENTS or size > _URGENT_BYTES
-        if events < self._try_again_at and not urgent and not scope.has_no_activities:
+        if events < self._next_drain_at_event and not urgent and not scope.has_no_activities:
             return False
-        by = None if urgent else workflow.now() + _DRAIN_TIMEOUT
-        drained = await scope.drain(lambda: not self._starting, by)
-        self._try_again_at = events + _EVENTS_BETWEEN_TRIES
+        give_up_at = None if urgent else workflow.now() + _DRAIN_TIMEOUT
+        drained = await scope.drain(lambda: not self._children_starting, give_up_at)
+        self._next_drain_at_event = events + _EVENTS_BETWEEN_DRAINS
         return drained
 
     async def _carry_out(self, launch: wire.ReadyStep) -> None:
+        """Do a ready step's work, after its retry back-off if it has one. The next advance reads the stored result."""
         scope = self._scope
         if launch.not_before:
             await scope.until(lambda: scope.stop_reason, launch.not_before, f"retry {launch.step}")
@@ -78,19 +92,19 @@ class _FlowLoop:
             case wire.ToolCall():
                 await call_tool(scope, launch.work, launch.step, waits=not launch.parks)
             case wire.ChildRequest():
-                await self._call_agent(launch.work)
+                await self._run_child(launch.work)
             case wire.PendingApproval():
                 with scope.open_call(launch.key):
                     if not await wait_for_person(scope, launch.work, launch.step):
                         self._overdue.append(launch.key)
         del self._in_flight[launch.key]
-        self._changed = True
+        self._has_step_ended = True
 
-    async def _call_agent(self, request: wire.ChildRequest) -> None:
+    async def _run_child(self, request: wire.ChildRequest) -> None:
         if isinstance(child := await child_calls.admit(self._scope, request), wire.CallResult):
             return
-        self._starting += 1
+        self._children_starting += 1
         self._in_flight[request.key] = True
         handle = await child_calls.start(self._scope, child, request, workflow.ParentClosePolicy.ABANDON)
-        self._starting -= 1
+        self._children_starting -= 1
         await child_calls.finish(self._scope, child, handle)

@@ -1,14 +1,13 @@
-"""The activity that moves a flow forward."""
+"""The activity that advances a flow."""
 
 from sqlmodel import Session
 from temporalio import activity
 
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
-from retinue_activities.flows.chores import Chore
+from retinue_activities.flows.deferred_work import DeferredWork
 from retinue_activities.flows.interpreter import Interpreter
 from retinue_activities.flows.leaves import record_finished_steps
-from retinue_activities.flows.pace import Pace
 from retinue_activities.flows.results import Open
 from retinue_activities.runtime import current_run
 from retinue_activities.runtime.failures import halt
@@ -28,16 +27,21 @@ class FlowActivities:
 
     @implements(wire.ADVANCE_FLOW)
     async def advance_flow(self, request: wire.AdvanceRequest) -> wire.Advanced:
+        """Advance the flow in one transaction, and return the steps that the workflow is to carry out next.
+
+        After the commit, wake the flow's callers if they need it, and do the slow work that the transaction deferred.
+        """
         database = self._installation.database
-        advanced, chores, callers = await database.write(self._advance, request)
+        advanced, deferred, callers = await database.write(self._advance, request)
         await Executions(activity.client(), database).wake_requested(callers)
-        for chore in chores:
-            await chore.work_on(database)
+        for work in deferred:
+            await work.run(database)
         return advanced
 
     def _advance(
         self, session: Session, request: wire.AdvanceRequest
-    ) -> tuple[wire.Advanced, list[Chore], list[RunRow]]:
+    ) -> tuple[wire.Advanced, list[DeferredWork], list[RunRow]]:
+        """Advance the flow under its tree's lock. Return the reply, the deferred work and the runs above the flow."""
         state = current_run.lock(session)
         if reason := state.stop_reason:
             raise halt(reason)
@@ -46,28 +50,30 @@ class FlowActivities:
         for key in request.adopted:
             if child := runs.find_child(session, state.run.id, key):
                 child.wakes_parent = True
-        if state.run.parent_id and state.run.resumes and not StepRows(session, state.run.id).has_begun():
-            _take_over_steps(session, state)
-        for step_key in (with_events := sent_events.unflag(session, state.run)):
+        if state.run.parent_id and state.run.resumes and not StepRows(session, state.run.id).has_rows():
+            _copy_steps_of_resumed_run(session, state)
+        for step_key in (with_events := sent_events.take_flags(session, state.run)):
             pauses.mark_due(session, state.run.id, step_key)
-        pace = Pace(request.passed)
-        interpreter = Interpreter(session, state, self._installation, set(request.in_flight), pace)
+        interpreter = Interpreter(session, state, self._installation, set(request.in_flight), request.passed)
         outcome = interpreter.advance()
-        has_more = pace.was_cut_short or bool(interpreter.chores) or len(with_events) == BATCH
+        has_more = interpreter.limit.was_reached or bool(interpreter.deferred) or len(with_events) == BATCH
         pauses.set_idle(session, state.run, outcome is Open.WAITING and not has_more)
         advanced = wire.Advanced(
             launches=interpreter.launches,
             outcome=None if isinstance(outcome, Open) else outcome,
             has_more=has_more,
-            timer=pace.timer,
+            timer=interpreter.timers.earliest,
             waits=interpreter.waits,
             waits_for_people=bool(interpreter.waits and state.run.pending_approvals),
         )
-        return advanced, interpreter.chores, state.ancestors
+        return advanced, interpreter.deferred, state.ancestors
 
 
-def _take_over_steps(session: Session, state: run_state.RunState) -> None:
-    """Copy the steps of the sub-flow that this one resumes. A root's are copied when it is created."""
+def _copy_steps_of_resumed_run(session: Session, state: run_state.RunState) -> None:
+    """Give a sub-flow that resumes an earlier run a copy of that run's step rows.
+
+    A root does not need this function, because a root's rows are copied when its resume is created.
+    """
     if (run_id := StepRows(session, state.run.id).latest_begun().run_id) != state.run.id:
         old = run_state.read(session, run_id)
         record_finished_steps(session, old, runs.flow_of(session, old.run))

@@ -1,35 +1,37 @@
-"""Moves a flow as far as it can go, in one transaction.
+"""The flow interpreter. It moves a flow as far as the flow can go in one transaction, which is called an advance.
 
-A flow's whole state is in its step rows, and its workflow only carries out what this finds ready. So no list or
-output enters Temporal's history, a repeated pass does no harm, and a resume is a copy of the finished rows.
+A flow's whole state is in its step rows, and its workflow only carries out the steps that the interpreter finds ready.
+So no list or output enters Temporal's history, repeating an advance does no harm, and a resume is a copy of the
+finished rows.
 """
 
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlmodel import Session
 
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.flows.cases import choose_case
-from retinue_activities.flows.chores import Chore
-from retinue_activities.flows.leaves import Leaf
-from retinue_activities.flows.loops import Loop
-from retinue_activities.flows.pace import Pace
-from retinue_activities.flows.places import Places
+from retinue_activities.flows.deferred_work import DeferredWork
+from retinue_activities.flows.item_lists import ItemListWork
+from retinue_activities.flows.leaves import WorkAttempt
 from retinue_activities.flows.results import (
     Done,
     Open,
     Result,
     StepState,
-    begin_attempt,
+    check_output_size,
     complete,
-    failure_of,
-    require_room,
+    start_attempt,
+    step_failure,
 )
-from retinue_activities.flows.retries import code_of_flow, is_retried, most_severe
+from retinue_activities.flows.retries import flow_error_code, most_severe, should_retry
+from retinue_activities.flows.slots import ItemSlots
+from retinue_activities.flows.timers import Timers
 from retinue_activities.flows.variables import ItemPath, Variables
-from retinue_activities.flows.waits import EventStep, begin_sleep
+from retinue_activities.flows.waits import WaitForAttempt, start_sleep
+from retinue_activities.flows.work_limit import WorkLimit
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.system import now
@@ -56,26 +58,36 @@ from retinue_registry.store.sql.tables import StepRow
 from retinue_registry.store.tree import events, pauses, run_state
 
 _LONGEST_BACKOFF = timedelta(seconds=60)
-_MOST_IN_FLIGHT = 1500  # Temporal allows a workflow 2,000 open children. Those of parked items count too.
+# Temporal allows a workflow 2,000 open children. A child counts even while its item waits without a slot.
+_MOST_IN_FLIGHT = 1500
 _MOST_WAITS_SHOWN = 4
 
 
 class Interpreter:
+    """Makes one advance of one flow's run. The caller holds the tree's lock.
+
+    `in_flight` has the keys of the calls that the workflow is carrying out already, which are not launched again.
+    """
+
     def __init__(
         self,
         session: Session,
         state: run_state.RunState,
         installation: Installation,
         in_flight: Collection[str],
-        pace: Pace,
+        timer_fired_at: datetime | None,
     ) -> None:
         self.launches: list[wire.ReadyStep] = []
-        self.chores: list[Chore] = []
+        """The steps whose work the workflow is to start."""
+        self.deferred: list[DeferredWork] = []
+        """The slow work to do after the transaction has committed."""
         self.waits: list[str] = []
+        """Descriptions of a few things that the flow waits for, for Temporal's Web UI."""
+        self.limit = WorkLimit()
+        self.timers = Timers(timer_fired_at)
         self._session = session
         self._state = state
         self._in_flight = in_flight
-        self._pace = pace
         self._flow = runs.flow_of(session, state.run)
         self._top_level = typed_steps(self._flow.steps)
         self._steps = StepRows(session, state.run.id)
@@ -83,111 +95,122 @@ class Interpreter:
         self._installation = installation
 
     def advance(self) -> Outcome | Open:
-        """Make one pass over the flow. Returns its outcome, once it has one."""
+        """Move the flow as far as it can go. Return the flow's outcome if it has ended, and otherwise its state."""
         run = self._state.run
         caller = StepRows(self._session, run.parent_id).get(run.step_key or "") if run.parent_id else None
-        result = self._sequence(self._top_level, None, ItemPath(scope=caller.identity if caller else ""))
+        top = ItemPath(caller_identity=caller.identity if caller else "")
+        result = self._advance_sequence(self._top_level, None, top)
         if isinstance(result, Done) and self._flow.output is not None:
             try:
-                result = self._done(json_values.dumps(self._variables.render(self._flow.output, ItemPath())))
+                result = self._store_output(json_values.dumps(self._variables.render(self._flow.output, ItemPath())))
             except RetinueError as error:
-                return Outcome.failed(error.code, f"The flow's output failed. {error.message}")
+                return Outcome.failed(error.code, f"The flow's `output` could not be computed. {error.message}")
         if isinstance(result, RunError):
-            return Outcome.failed(code_of_flow(result), result.message, result.reason)
+            return Outcome.failed(flow_error_code(result), result.message, result.reason)
         if isinstance(result, Open):
             return result
         return Outcome(status=RunStatus.COMPLETED, output=result.output, is_json=True)
 
-    def _step(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
+    def _advance_step(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
+        """Start, continue or retry a step until it ends or can go no further, and return its state."""
         while row.status in (StepStatus.WAITING, StepStatus.RUNNING):
             try:
                 if row.status == StepStatus.WAITING:
-                    if not (self._pace.may_start() and self._start(step, row, at)):
+                    if not (self.limit.may_start() and self._start_step(step, row, at)):
                         return Open.WORKING
                     continue
-                result = self._continue(step, row, at)
+                result = self._continue_step(step, row, at)
             except RetinueError as error:
                 self._installation.handover.try_others(error)
-                self._end(step, row, failure_of(row, error))
+                self._record_result(step, row, step_failure(row, error))
                 continue
             if isinstance(result, Open):
                 return result
             if isinstance(result, RunError) and not step.step_fields:
-                result = failure_of(row, result)
-            self._end(step, row, result)
+                result = step_failure(row, result)
+            self._record_result(step, row, result)
         return row.error or Done(row.output or "null")
 
-    def _start(self, step: TypedStep, row: StepRow, at: ItemPath) -> bool:
-        """Returns False for a `for_each`, which starts only once its items are listed."""
+    def _start_step(self, step: TypedStep, row: StepRow, at: ItemPath) -> bool:
+        """Start a new attempt at the step, or skip the step if its `when` is false.
+
+        Return False if the start is deferred, as it is for a `for_each`, whose items must first get their rows.
+        """
         render = self._variables.render
         try:
             is_wanted = render(step.when, at)
         except RetinueError:
-            self._open(row)
+            self._open_row(row)
             raise
         if is_wanted and isinstance(step, ForEachStep):
-            self._pace.starts += 1
-            self.chores.append(Loop(row, step, at, self._state.run.root_id))
+            self.limit.count_start()
+            self.deferred.append(ItemListWork(row, step, at, self._state.run.root_id))
             return False
-        self._open(row)
+        self._open_row(row)
         if not is_wanted:
             row.status = StepStatus.SKIPPED.value
             return True
         events.add(self._session, self._state.run, "step.started", step=row.key, attempt=row.attempts)
         match step:
             case SleepStep():
-                begin_sleep(row, render(step.sleep, at))
+                start_sleep(row, render(step.sleep, at))
             case WaitForStep():
-                EventStep(self._session, self._state, step, row).begin(render(step.wait_for, at))
+                WaitForAttempt(self._session, self._state, step, row).start(render(step.wait_for, at))
             case SwitchStep():
                 case = choose_case(step, render(step.switch, at))
-                if row.input and texts.get(self._session, row.input) != case:  # What a resume kept is another case's.
+                if row.input and texts.get(self._session, row.input) != case:
+                    # An earlier attempt took another case, so the rows under the switch no longer apply.
                     self._steps.remove([inner.key for inner in self._steps.under(row.key)])
                 row.input = texts.put(self._session, self._state.run.root_id, case)
             case _ if isinstance(step, WorkStep):
-                Leaf(self._session, self._state, row).prepare(step, self._variables, at)
+                WorkAttempt(self._session, self._state, row).prepare(step, self._variables, at)
         return True
 
-    def _continue(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
+    def _continue_step(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
+        """Advance a step that has started, in the way of its kind, and return its state."""
         match step:
             case GroupStep():
-                return self._sequence(step.steps, row, at)
+                return self._advance_sequence(step.steps, row, at)
             case SwitchStep():
-                return self._sequence(branches_of(step)[texts.get(self._session, row.input or "")], row, at)
+                return self._advance_sequence(branches_of(step)[texts.get(self._session, row.input or "")], row, at)
             case ParallelStep():
-                return self._parallel(step, row, at)
+                return self._advance_parallel(step, row, at)
             case ForEachStep():
-                return self._for_each(step, row, at)
+                return self._advance_for_each(step, row, at)
             case RepeatStep():
-                return self._repeat(step, row, at)
+                return self._advance_repeat(step, row, at)
             case SleepStep():
                 is_skipped = self._state.run.is_trial or self._installation.skips_sleeps
-                if is_skipped or self._pace.has_come(row.wakes_at, f"sleep: {row.key}"):
+                if is_skipped or self.timers.is_due(row.wakes_at, f"sleep: {row.key}"):
                     return Done("null")
-                return self._waiting(f"the sleep {row.key}, until {row.wakes_at:%Y-%m-%d %H:%M:%S} UTC")
+                return self._note_wait(f"the sleep {row.key}, until {row.wakes_at:%Y-%m-%d %H:%M:%S} UTC")
             case WaitForStep():
-                wait = EventStep(self._session, self._state, step, row)
-                step_state = wait.advance(self._pace, self.chores)
-                return (
-                    self._waiting(f"the event {wait.key}, in {row.key}") if step_state is Open.WAITING else step_state
-                )
+                wait = WaitForAttempt(self._session, self._state, step, row)
+                step_state = wait.advance(self.timers, self.deferred)
+                if step_state is Open.WAITING:
+                    return self._note_wait(f"the event {wait.key}, in {row.key}")
+                return step_state
             case _:
-                return self._work(step, row, at)
+                return self._advance_work(step, row, at)
 
-    def _sequence(self, steps: Sequence[TypedStep], parent: StepRow | None, at: ItemPath) -> StepState:
-        # All that comes before a running step is done, and need not be read again.
+    def _advance_sequence(self, steps: Sequence[TypedStep], parent: StepRow | None, at: ItemPath) -> StepState:
+        """Advance steps in order. Return the state of the first step that has not succeeded, or else of the last."""
+        # The steps before a running step have all finished, so their rows are not read again.
         running = self._steps.under(parent.key if parent else "", StepStatus.RUNNING)
         result: StepState = Done("null")
         for position in range(running[0].position if running else 0, len(steps)):
             step = steps[position]
-            if not isinstance(result := self._step(step, self._row(step, position, parent, at), at), Done):
+            result = self._advance_step(step, self._get_or_add_row(step, position, parent, at), at)
+            if not isinstance(result, Done):
                 break
         return result
 
-    def _parallel(self, step: ParallelStep, row: StepRow, at: ItemPath) -> StepState:
-        _loaded = self._steps.under(row.key)  # In one query. The session keeps rows only while they are held.
+    def _advance_parallel(self, step: ParallelStep, row: StepRow, at: ItemPath) -> StepState:
+        """Advance every branch. Once all have ended, return their outputs by name, or their most severe error."""
+        # Load all the branches' rows in one query. The session caches a row only while something refers to it.
+        _loaded = self._steps.under(row.key)
         results = {
-            branch.name: self._step(branch, self._row(branch, position, row, at), at)
+            branch.name: self._advance_step(branch, self._get_or_add_row(branch, position, row, at), at)
             for position, branch in enumerate(step.parallel)
         }
         for step_state in (Open.WORKING, Open.WAITING):
@@ -200,54 +223,59 @@ class Interpreter:
             for name, done in results.items()
             if isinstance(done, Done)
         ]
-        return self._done(f"{{{','.join(fields)}}}")
+        return self._store_output(f"{{{','.join(fields)}}}")
 
-    def _for_each(self, step: ForEachStep, row: StepRow, at: ItemPath) -> StepState:
+    def _advance_for_each(self, step: ForEachStep, row: StepRow, at: ItemPath) -> StepState:
+        """Advance the loop's items. Once all have ended, defer the work of gathering their outputs into a list."""
+
         def advance_item(item: StepRow) -> StepState:
-            return self._item(step.steps, item, at.inside(item, parks=step.max_waiting > 0))
+            return self._advance_item(step.steps, item, at.inside(item, frees_slot=step.max_waiting > 0))
 
-        def held_up() -> Open | None:
+        def state_if_blocked() -> Open | None:
             if len(self._in_flight) + len(self.launches) < _MOST_IN_FLIGHT:
                 return None
-            return Open.WORKING if at.parks else Open.WAITING  # Nothing would wake an outer item that was parked.
+            # An enclosing item must not give up its slot here, because nothing would wake that item later.
+            return Open.WORKING if at.frees_slot else Open.WAITING
 
         if row.output is not None:
             return Done(row.output, row.extra_fields)
-        step_state = Places(step, row, self._steps, self._pace, advance_item).advance(held_up)
+        step_state = ItemSlots(step, row, self._steps, self.limit, self.timers, advance_item).advance(state_if_blocked)
         if step_state is Open.WAITING and step.max_waiting:
-            return self._waiting(f"the items of {row.key}")
+            return self._note_wait(f"the items of {row.key}")
         if step_state is None and row.error is None:
-            self.chores.append(Loop(row, step, at, self._state.run.root_id))
+            self.deferred.append(ItemListWork(row, step, at, self._state.run.root_id))
         return step_state or row.error or Open.WORKING
 
-    def _repeat(self, step: RepeatStep, row: StepRow, at: ItemPath) -> StepState:
+    def _advance_repeat(self, step: RepeatStep, row: StepRow, at: ItemPath) -> StepState:
+        """Advance the current round, and start further rounds until `until` is true or `max` is reached."""
         while True:
             number = (row.total or 1) - 1
             indexes, row.total = [*at.indexes, number], number + 1
-            this = self._steps.get(key_of(step.name, indexes)) or self._steps.add(
+            round_row = self._steps.get(key_of(step.name, indexes)) or self._steps.add(
                 step.name, ROUND, indexes, number, row, f"{row.identity} {number}"
             )
-            if not isinstance(result := self._item(step.repeat, this, at.inside(this)), Done):
+            if not isinstance(result := self._advance_item(step.repeat, round_row, at.inside(round_row)), Done):
                 return result
-            is_reached = self._variables.render(step.until, at.inside(this))
+            is_reached = self._variables.render(step.until, at.inside(round_row))
             if is_reached or (row.total == step.max and step.on_max == "continue"):
-                # A resume may have kept later rounds.
+                # An earlier attempt may have needed more rounds. Remove the rows of those extra rounds.
                 while row.attempts > 1 and self._steps.remove_items_from(row, row.total):
                     pass
                 return result
             if row.total == step.max:
                 message = f"`until` was still false after {step.max:,} rounds. Raise `max`, or set `on_max: continue`."
                 raise RetinueError("max_rounds_reached", message)
-            if not self._pace.may_start():
+            if not self.limit.may_start():
                 return Open.WORKING
-            row.total, self._pace.starts = row.total + 1, self._pace.starts + 1
+            self.limit.count_start()
+            row.total += 1
 
-    def _item(self, steps: Sequence[TypedStep], item: StepRow, at: ItemPath) -> StepState:
-        """Move an item or a round forward."""
+    def _advance_item(self, steps: Sequence[TypedStep], item: StepRow, at: ItemPath) -> StepState:
+        """Advance the steps inside one item of a `for_each` or one round of a `repeat`, and return their state."""
         if item.status == StepStatus.WAITING:
-            self._open(item)
+            self._open_row(item)
         if item.status == StepStatus.RUNNING:
-            if isinstance(result := self._sequence(steps, item, at), Open):
+            if isinstance(result := self._advance_sequence(steps, item, at), Open):
                 return result
             if isinstance(result, Done):
                 complete(item, Done(result.output))
@@ -255,54 +283,63 @@ class Interpreter:
                 item.status, item.error = StepStatus.FAILED.value, result
         return item.error or Done(item.output or "null")
 
-    def _work(self, step: WorkStep, row: StepRow, at: ItemPath) -> StepState:
-        leaf, tools = Leaf(self._session, self._state, row), self._installation.tools
+    def _advance_work(self, step: WorkStep, row: StepRow, at: ItemPath) -> StepState:
+        """Return the result of an agent, flow, tool or ask step if its work has ended, and otherwise the step's state.
+
+        Work that the workflow is not yet carrying out is added to `launches`.
+        """
+        attempt, tools = WorkAttempt(self._session, self._state, row), self._installation.tools
         if not (is_in_flight := call_key(row) in self._in_flight):
-            if at.parks and leaf.parks_for_person(step, tools, self._pace):
-                return self._waiting(f"a person, in {row.key}")
-            if result := leaf.result(step):
+            if at.frees_slot and attempt.waits_for_decision(step, tools, self.timers):
+                return self._note_wait(f"a person, in {row.key}")
+            if result := attempt.result(step):
                 return result
-        elif not (isinstance(step, SubFlowStep) or (isinstance(step, AgentStep) and at.parks)):
+        elif not (isinstance(step, SubFlowStep) or (isinstance(step, AgentStep) and at.frees_slot)):
             return Open.WORKING
         child = runs.find(self._session, row.child_id) if row.child_id else None
         if child is None or child.call_key != call_key(row) or not (is_in_flight or child.wakes_parent):
-            if child and child.call_key == call_key(row):  # Another pass has launched it.
+            if child and child.call_key == call_key(row):
+                # Another advance has launched this child, so the workflow may ignore or never get this reply.
                 pauses.ask_for_another_pass(self._state.run)
-            self.launches += [] if is_in_flight else [leaf.launch(step, tools, at.parks)]
+            self.launches += [] if is_in_flight else [attempt.launch(step, tools, at.frees_slot)]
             return Open.WORKING
-        is_waiting = child.outcome is None and (child.is_idle or (at.parks and child.pending_approvals))
+        is_waiting = child.outcome is None and (child.is_idle or (at.frees_slot and child.pending_approvals))
         return Open.WAITING if is_waiting else Open.WORKING
 
-    def _waiting(self, what: str) -> Open:
+    def _note_wait(self, what: str) -> Open:
+        """Add a description to the waits that Temporal's Web UI shows, and return `Open.WAITING`."""
         self.waits = [*self.waits, limits.clipped(what, 140)][-_MOST_WAITS_SHOWN:]
         return Open.WAITING
 
-    def _open(self, row: StepRow) -> None:
-        self._pace.starts += 1
+    def _open_row(self, row: StepRow) -> None:
+        """Start a new attempt on the row. After an earlier attempt, let the failed rows under this row run again."""
+        self.limit.count_start()
         if row.attempts:
             self._steps.reopen_under(row.key, row.not_before)
-        begin_attempt(row)
+        start_attempt(row)
 
-    def _end(self, step: TypedStep, row: StepRow, result: Result) -> None:
+    def _record_result(self, step: TypedStep, row: StepRow, result: Result) -> None:
+        """Store the result of a step's attempt. If the step is to be retried, set it to restart after a back-off."""
         if isinstance(result, Done):
             complete(row, result)
             events.add(self._session, self._state.run, "step.completed", step=row.key)
             return
         events.add(self._session, self._state.run, "step.failed", step=row.key, error=result.model_dump())
-        if is_retried(step, row, result):
+        if should_retry(step, row, result):
             row.not_before = now() + min(timedelta(seconds=2 ** min(row.retries_used, 10) / 2), _LONGEST_BACKOFF)
             row.status, row.retries_used = StepStatus.WAITING.value, row.retries_used + 1
         else:
             row.status, row.error = StepStatus.FAILED.value, result
 
-    def _row(self, step: TypedStep, position: int, parent: StepRow | None, at: ItemPath) -> StepRow:
-        """A step's row, which is added when the step is first reached."""
+    def _get_or_add_row(self, step: TypedStep, position: int, parent: StepRow | None, at: ItemPath) -> StepRow:
+        """Return the step's row, and add that row if the flow reaches the step for the first time."""
         row = self._steps.get(key_of(step.name, at.indexes)) or self._steps.add(
             step.name, step.kind, at.indexes, position, parent, at.identity
         )
-        row.position = position  # A resume may have moved to a version with other steps.
+        row.position = position  # A resume on another version of the flow may have moved the step.
         return row
 
-    def _done(self, output: str) -> Done:
-        require_room(len(output))
+    def _store_output(self, output: str) -> Done:
+        """Store a JSON output and return it as a result. Raise `RetinueError` if the output is too large."""
+        check_output_size(len(output))
         return Done(texts.put(self._session, self._state.run.root_id, output))

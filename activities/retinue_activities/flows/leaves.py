@@ -1,4 +1,4 @@
-"""Agent, flow, tool and ask steps: the work that the workflow does for each, and how the record shows its end."""
+"""Agent, flow, tool and ask steps: the work that the workflow does for each, and how the work's result is read."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from retinue_activities import wire
 from retinue_activities.app.start_requests import input_text
 from retinue_activities.app.tool_registry import ToolRegistry
 from retinue_activities.callees.reports import record_end
-from retinue_activities.flows.pace import Pace
 from retinue_activities.flows.results import Done, Result, complete
+from retinue_activities.flows.timers import Timers
 from retinue_activities.flows.variables import ItemPath, Variables
 from retinue_activities.runtime.failures import halt
 from retinue_registry.common import json_values, unicode
@@ -30,15 +30,18 @@ from retinue_registry.store.tree.run_state import RunState
 
 
 @dataclass(frozen=True)
-class Leaf:
-    """Prepares, launches and reads the result of a `WorkStep`, within one transaction."""
+class WorkAttempt:
+    """The current attempt at an agent, flow, tool or ask step, as one transaction sees it."""
 
     session: Session
     state: RunState
     row: StepRow
 
     def prepare(self, step: WorkStep, variables: Variables, at: ItemPath) -> None:
-        """Evaluate the step's input, arguments or question into its row. Raises `RetinueError`."""
+        """Evaluate the step's input, arguments or question, and store that text in the step's row.
+
+        Raise `RetinueError` if an expression fails, or if the text is blank or too large.
+        """
         [field] = step.template_fields
         value = variables.render(getattr(step, field), at)
         if (
@@ -48,14 +51,18 @@ class Leaf:
         ):
             value = with_handles(as_text(value), self.state.tree.files or ())
         if isinstance(step, SubFlowStep):
-            self.row.input = self._put(input_text(value, "flow"))
+            self.row.input = self._store_text(input_text(value, "flow"))
             return
         if not (text := "" if value is None else unicode.well_formed(as_text(value))).strip():
             what = "question" if isinstance(step, AskStep) else "input"
-            raise RetinueError("invalid_input", f"Its {what} is blank. Give it one.")
-        self.row.input = self._put(input_text(text, "agent"))
+            raise RetinueError("invalid_input", f"The step's {what} is blank. Give the step some text.")
+        self.row.input = self._store_text(input_text(text, "agent"))
 
-    def launch(self, step: WorkStep, tools: ToolRegistry, parks: bool) -> wire.ReadyStep:
+    def launch(self, step: WorkStep, tools: ToolRegistry, frees_slot: bool) -> wire.ReadyStep:
+        """Return the work that the workflow is to do for the step. An `ask` also puts its question in the inbox.
+
+        `frees_slot` says that the step is in an item which gives up its slot while it waits.
+        """
         row, key = self.row, call_key(self.row)
         work: wire.ChildRequest | wire.ToolCall
         assert row.input is not None
@@ -68,7 +75,7 @@ class Leaf:
                     timeout=step.timeout,
                     step_key=row.key,
                     is_flow=isinstance(step, SubFlowStep),
-                    parks=parks,
+                    parks=frees_slot,
                 )
             case ToolStep():
                 tool = tools.require(step.tool)
@@ -82,24 +89,28 @@ class Leaf:
                     step_key=row.key,
                 )
             case AskStep():
-                return wire.ReadyStep(key=key, step=row.key, work=self._ask(step, row.input, tools))
-        return wire.ReadyStep(key=key, step=row.key, work=work, not_before=row.not_before, parks=parks)
+                return wire.ReadyStep(key=key, step=row.key, work=self._request_answer(step, row.input, tools))
+        return wire.ReadyStep(key=key, step=row.key, work=work, not_before=row.not_before, parks=frees_slot)
 
-    def parks_for_person(self, step: WorkStep, tools: ToolRegistry, pace: Pace) -> bool:
-        """Whether the step waits for a decision. If so, that wakes its item, and the workflow holds nothing for it."""
+    def waits_for_decision(self, step: WorkStep, tools: ToolRegistry, timers: Timers) -> bool:
+        """Return whether the step has a pending approval or question, for an item that gives up its slot to wait.
+
+        The workflow holds nothing for such a wait. So this method asks an `ask` step's question, expires an overdue
+        approval, and marks a pending approval so that its decision wakes the item.
+        """
         if isinstance(step, AskStep) and not self.state.run.is_trial:
-            self._ask(step, self.row.input or "", tools)
+            self._request_answer(step, self.row.input or "", tools)
         asked = approvals.find(self.session, self.row.run_id, call_key(self.row))
         if asked is None or asked.status != ApprovalStatus.PENDING:
             return False
-        if pace.has_come(asked.expires_at, f"approval of {self.row.key} expires"):
+        if timers.is_due(asked.expires_at, f"approval of {self.row.key} expires"):
             approvals.close_overdue(self.session, self.state, asked.call_key)
             return False
         asked.parked_step = self.row.key
         return True
 
     def result(self, step: WorkStep) -> Result | None:
-        """How the step's work ended, or `None` while it has not."""
+        """Return the output or the error of the step's work, or `None` if the work has not ended."""
         match step:
             case AgentStep() | SubFlowStep():
                 return self._result_of_child()
@@ -108,7 +119,8 @@ class Leaf:
             case AskStep():
                 return self._result_of_question(step)
 
-    def _ask(self, step: AskStep, question: Text, tools: ToolRegistry) -> wire.PendingApproval:
+    def _request_answer(self, step: AskStep, question: Text, tools: ToolRegistry) -> wire.PendingApproval:
+        """Put the step's question in the approvals inbox, unless this attempt has done so already."""
         request = approvals.Request(
             call_key=call_key(self.row),
             step_key=self.row.key,
@@ -128,52 +140,62 @@ class Leaf:
 
     def _result_of_child(self) -> Result | None:
         if (child := runs.find_child(self.session, self.row.run_id, call_key(self.row))) is None:
-            return self._result_of_call()  # A refused call to an agent is recorded like a tool's.
+            return self._result_of_call()  # A refused call to an agent is stored as a tool call is.
         self.row.child_id = child.id
         record_end(self.session, self.state, child)
         if (outcome := child.outcome) is None:
             return None
-        if child.kind == "flow" and outcome.code == "step_failed":  # Its step's own code says whether a retry can help.
+        if child.kind == "flow" and outcome.code == "step_failed":
+            # Report the error of the sub-flow's failed step, because its code says whether a retry can help.
             failed = StepRows(self.session, child.id).under("", StepStatus.FAILED)
             return next((row.error for row in failed if row.error), outcome.error)
-        return outcome.error or self._done(outcome.output or "", outcome.is_json)
+        return outcome.error or self._json_result(outcome.output or "", outcome.is_json)
 
     def _result_of_call(self) -> Result | None:
         call = tool_calls.find(self.session, call_key(self.row))
         if call is None or call.result is None:
             return None
-        return call.failure or self._done(call.result, call.is_json)
+        return call.failure or self._json_result(call.result, call.is_json)
 
     def _result_of_question(self, step: AskStep) -> Result | None:
         if self.state.run.is_trial:
             found = recorded_answer(self.session, self.state, self.row)
-            return self._answer(step, found.decision, found.by, has_expired=True)
+            return self._result_of_decision(step, found.decision, found.by, has_expired=True)
         asked = approvals.find(self.session, self.row.run_id, call_key(self.row))
         if asked is None or asked.status == ApprovalStatus.PENDING:
             return None
         approvals.acknowledge(self.session, self.state.run, asked.call_key)
-        return self._answer(step, asked.decision, asked.decided_by, has_expired=asked.status == ApprovalStatus.EXPIRED)
+        return self._result_of_decision(
+            step, asked.decision, asked.decided_by, has_expired=asked.status == ApprovalStatus.EXPIRED
+        )
 
-    def _answer(self, step: AskStep, decision: Decision | None, by: str | None, *, has_expired: bool) -> Result:
+    def _result_of_decision(
+        self, step: AskStep, decision: Decision | None, actor: str | None, *, has_expired: bool
+    ) -> Result:
         if decision:
             output = json_values.dumps(decision.approved if step.answer_schema is None else decision.answer)
-            fields = {"approved": decision.approved, "by": by, "reason": decision.reason}
-            return Done(self._put(output), fields)
+            fields = {"approved": decision.approved, "by": actor, "reason": decision.reason}
+            return Done(self._store_text(output), fields)
         if has_expired and step.on_expire == "reject":
             return Done("false" if step.answer_schema is None else "null")
-        return RunError(code="approval_expired", message="Nobody answered in time.")
+        return RunError(code="approval_expired", message="Nobody answered the question before it expired.")
 
-    def _done(self, text: Text, is_json: bool) -> Done:
+    def _json_result(self, text: Text, is_json: bool) -> Done:
+        """Return a call's output as a step's result, which is always JSON. Plain text becomes a JSON string."""
         if is_json:
             return Done(text)
-        return Done(self._put(json_values.dumps(texts.get(self.session, text))))
+        return Done(self._store_text(json_values.dumps(texts.get(self.session, text))))
 
-    def _put(self, text: str) -> Text:
+    def _store_text(self, text: str) -> Text:
         return texts.put(self.session, self.state.run.root_id, text)
 
 
 def recorded_answer(session: Session, state: RunState, row: StepRow) -> RecordedAnswer:
-    """It is found by its step, since a question or an event's key often quotes what a model wrote."""
+    """Return the answer that a trial's recording has for an `ask` or a `wait_for`. If there is none, fail the run.
+
+    The answer is looked up by the step's path, because a question or an event's key often quotes what a model wrote,
+    and so differs between runs.
+    """
     if found := recorded_calls.answer_to(session, state.tree, state.run.name, state.path_of(row.key)):
         return found
     what = "asks a person" if row.kind == "ask" else "waits for an event"
@@ -182,11 +204,11 @@ def recorded_answer(session: Session, state: RunState, row: StepRow) -> Recorded
 
 
 def record_finished_steps(session: Session, state: RunState, flow: FlowDefinition) -> None:
-    """Record the steps that had finished when their flow was stopped, so that a resume does not repeat them."""
+    """Complete each running step of a stopped flow whose work succeeded, so that a resume does not repeat the step."""
     steps = {located.step.name: located.step for located in walk_steps(typed_steps(flow.steps))}
     for row in StepRows(session, state.run.id).running():
         step = steps.get(row.name)
         if not isinstance(step, WorkStep) or (isinstance(step, AskStep) and state.run.is_trial):
             continue
-        if isinstance(result := Leaf(session, state, row).result(step), Done):
+        if isinstance(result := WorkAttempt(session, state, row).result(step), Done):
             complete(row, result)

@@ -1,4 +1,4 @@
-"""How a step stands: open, or ended with an output or an error."""
+"""The states of a step: still open, or ended with an output or an error."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,27 +12,30 @@ from retinue_registry.store.sql.tables import StepRow
 
 @dataclass(frozen=True)
 class Done:
+    """The result of a step that succeeded."""
+
     output: Text
     """The step's output, as JSON."""
     extra_fields: dict[str, Any] = field(default_factory=dict)
-    """Values for the `result_fields` of the step's kind."""
+    """What expressions can read of the step besides its output and status, as listed in its `result_fields`."""
 
 
 Result = Done | RunError
 
 
 class Open(Enum):
-    """How a step stands that has not ended."""
+    """The state of a step that has not ended."""
 
     WORKING = auto()
     WAITING = auto()
-    """All that is open in it waits: for a time, an event or a person."""
+    """Every unfinished part of the step waits for a time, an event or a person."""
 
 
 StepState = Result | Open
 
 
-def begin_attempt(row: StepRow) -> None:
+def start_attempt(row: StepRow) -> None:
+    """Mark the row as running, count the attempt, and clear what the previous attempt left in the row."""
     row.status, row.attempts = StepStatus.RUNNING.value, row.attempts + 1
     row.output, row.error, row.total, row.extra_fields = None, None, None, {}
 
@@ -46,13 +49,14 @@ def complete(row: StepRow, done: Done) -> None:
     )
 
 
-def failure_of(row: StepRow, error: RunError | RetinueError) -> RunError:
-    """The error with its step's name."""
+def step_failure(row: StepRow, error: RunError | RetinueError) -> RunError:
+    """Return the error with a message that starts by naming the step that failed."""
     reason = error.reason if isinstance(error, RunError) else None
     return RunError(code=error.code, message=f"The step '{row.key}' failed. {error.message}", reason=reason)
 
 
-def require_room(output_size: int) -> None:
+def check_output_size(output_size: int) -> None:
     if output_size > limits.STEP_OUTPUT_BYTES:
-        message = f"Its output is larger than {limits.format_size(limits.STEP_OUTPUT_BYTES)}. Let steps return ids."
+        limit = limits.format_size(limits.STEP_OUTPUT_BYTES)
+        message = f"The output is larger than {limit}. Have steps return ids in place of large values."
         raise RetinueError("limit_exceeded", message)

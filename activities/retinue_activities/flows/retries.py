@@ -1,4 +1,4 @@
-"""Which of a step's errors a retry may mend, and which of several errors counts."""
+"""Decides which errors of a step are retried, and which of several errors is reported."""
 
 from collections.abc import Sequence
 
@@ -24,17 +24,18 @@ _NOT_RETRIED = (
 )
 
 
-def code_of_flow(error: RunError) -> str:
-    """The code with which a flow fails for a step's error."""
+def flow_error_code(error: RunError) -> str:
+    """Return the error code that a whole flow fails with, given the error of the step that failed."""
     if error.code in ("quota_exceeded", DIVERGED):
         return error.code
     return "run_budget_exceeded" if error.code in OVER_BUDGET else "step_failed"
 
 
-def is_retried(step: TypedStep, row: StepRow, error: RunError) -> bool:
+def should_retry(step: TypedStep, row: StepRow, error: RunError) -> bool:
+    """Return whether the step has a retry left, and its error is one that a retry can fix."""
     return row.retries_used < step.retries and error.code not in _NOT_RETRIED
 
 
 def most_severe(errors: Sequence[RunError]) -> RunError:
-    """The error to report of several: a spent budget first, and then one that no retry can mend."""
+    """Return the error to report. A spent budget comes first, then an error that no retry can fix, then the rest."""
     return min(errors, key=lambda error: (error.code not in OVER_BUDGET, error.code not in _NOT_RETRIED))

@@ -1,4 +1,4 @@
-"""What a step's expressions see. Only what they name is read from the database."""
+"""The variables of a step's expressions. Only the values that the expressions name are read from the database."""
 
 import threading
 from collections.abc import Sequence
@@ -21,13 +21,13 @@ from retinue_registry.store.tree import run_state
 
 @dataclass(frozen=True)
 class ItemPath:
-    """The items and rounds that a step is in, outermost first."""
+    """The rows of the `for_each` items and `repeat` rounds that enclose a step, outermost first."""
 
     items: tuple[StepRow, ...] = ()
-    scope: str = ""
-    """In a sub-flow, the identity of the step that started it."""
-    parks: bool = False
-    """Whether one of the items gives up its place while it waits."""
+    caller_identity: str = ""
+    """The `identity` of the step that started this run, if the run is a sub-flow."""
+    frees_slot: bool = False
+    """True if one of the enclosing items gives up its slot while it waits, because its loop sets `max_waiting`."""
 
     @property
     def indexes(self) -> list[int]:
@@ -35,16 +35,20 @@ class ItemPath:
 
     @property
     def identity(self) -> str:
-        return self.items[-1].identity if self.items else self.scope
+        """The `identity` of the innermost item or round, or else that of the step which started this sub-flow."""
+        return self.items[-1].identity if self.items else self.caller_identity
 
-    def inside(self, item: StepRow, *, parks: bool = False) -> "ItemPath":
-        return ItemPath((*self.items, item), self.scope, self.parks or parks)
+    def inside(self, item: StepRow, *, frees_slot: bool = False) -> "ItemPath":
+        """Return the path of the steps inside `item`, which is an item or a round at the end of this path."""
+        return ItemPath((*self.items, item), self.caller_identity, self.frees_slot or frees_slot)
 
     def innermost(self, kind: str) -> StepRow:
         return next(row for row in reversed(self.items) if row.kind == kind)
 
 
 class Variables:
+    """Evaluates expressions against the input and the step rows of one flow's run."""
+
     def __init__(self, session: Session, state: run_state.RunState, steps: Sequence[TypedStep]) -> None:
         self._session = session
         self._state = state
@@ -52,25 +56,25 @@ class Variables:
         self._located = {located.step.name: located for located in walk_steps(steps)}
 
     def render(self, template: Any, at: ItemPath) -> Any:
-        """Evaluate the expressions in a JSON value. Raises `ExpressionError`."""
+        """Return a JSON value with its expressions evaluated for a step at this path. May raise `ExpressionError`."""
         tree, variables, size = self._state.tree, dict[str, Any](steps={}), 0
         for read in templates.reads_of(template):
             text: Text | None = None
             match read.variable:
                 case "input" | "item":
                     text = self._state.run.input if read.variable == "input" else at.innermost(ITEM).input
-                    variables[read.variable] = self._value(text)
+                    variables[read.variable] = self._load_value(text)
                 case "steps":
                     name = str(read.fields[0])
                     row = self._row_of(name, at)
                     text = row.output if row else None
-                    variables["steps"][name] = self._describe(name, row)
+                    variables["steps"][name] = self._step_variable(name, row)
                 case "index" | "round":
                     variables[read.variable] = at.innermost(ITEM if read.variable == "index" else ROUND).position
                 case "previous":
-                    this = at.innermost(ROUND)
-                    row = self._steps.get(key_of(this.parent_key, [this.position - 1]))
-                    variables["previous"] = self._value(text := row.output if row else None)
+                    round_row = at.innermost(ROUND)
+                    row = self._steps.get(key_of(round_row.parent_key, [round_row.position - 1]))
+                    variables["previous"] = self._load_value(text := row.output if row else None)
                 case _:
                     variables |= tree.variables
                     text = json_values.dumps(tree.variables)
@@ -78,7 +82,11 @@ class Variables:
         return templates.render(template, variables, size)
 
     def _row_of(self, name: str, at: ItemPath) -> StepRow | None:
-        """In the reader's own items and rounds; and in the last round of a `repeat` that has ended."""
+        """Return the row that `steps.<name>` means to a step at this path, or `None` if there is no such row.
+
+        In a loop that encloses both steps, that is the row in the same item or round. In a `repeat` that has ended, it
+        is the row in the last round.
+        """
         own, indexes = {row.name: row.position for row in at.items}, list[int]()
         for loop in self._located[name].loops:
             if loop.name in own:
@@ -89,9 +97,12 @@ class Variables:
                 return None
         return self._steps.get(key_of(name, indexes))
 
-    def _describe(self, name: str, row: StepRow | None) -> dict[str, Any]:
-        """What `steps.name` holds. A step has no row if one around it was skipped, or took another case."""
-        step, output = self._located[name].step, self._value(row.output) if row else None
+    def _step_variable(self, name: str, row: StepRow | None) -> dict[str, Any]:
+        """Return the value of `steps.<name>` in expressions.
+
+        A step has no row if an enclosing step was skipped or took another case. The step then counts as skipped.
+        """
+        step, output = self._located[name].step, self._load_value(row.output) if row else None
         return {
             "output": output,
             "status": row.status if row else StepStatus.SKIPPED.value,
@@ -100,16 +111,18 @@ class Variables:
             **(row.extra_fields if row else {}),
         }
 
-    def _value(self, text: Text | None) -> Any:
-        return _parse(self._session, text)[1] if isinstance(text, StoredText) else texts.value(self._session, text)
+    def _load_value(self, text: Text | None) -> Any:
+        return (
+            _parse_stored(self._session, text)[1] if isinstance(text, StoredText) else texts.value(self._session, text)
+        )
 
 
-# Each item of a long list may read the same large value.
+# The cache exists because every item of a long list may read the same large value.
 @cached(
     LRUCache(limits.STEP_OUTPUT_BYTES, getsizeof=itemgetter(0)),
     key=lambda session, text: text.ref,
     lock=threading.Lock(),
 )
-def _parse(session: Session, text: StoredText) -> tuple[int, Any]:
-    """The size of a stored JSON text, and its value."""
+def _parse_stored(session: Session, text: StoredText) -> tuple[int, Any]:
+    """Return the size in bytes and the parsed value of a stored JSON text."""
     return text.bytes, texts.value(session, text)

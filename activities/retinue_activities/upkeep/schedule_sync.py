@@ -1,4 +1,4 @@
-"""Each worker's loop that keeps one of Temporal's schedules in step with each stored one."""
+"""The loop on each worker that makes Temporal's schedules match the schedules in the database."""
 
 import asyncio
 import json
@@ -23,8 +23,9 @@ from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.tables import ScheduleRow
 
 _INTERVAL_SECONDS = 2
-_CHECK_ALL_SECONDS = 300  # For what was deleted in Temporal, or written late by another worker.
-_SHORTEST_CATCH_UP = timedelta(seconds=10)  # Temporal's own least.
+# Checking every schedule repairs one that was deleted in Temporal, or that another worker overwrote with old data.
+_CHECK_ALL_SECONDS = 300
+_SHORTEST_CATCH_UP = timedelta(seconds=10)  # Temporal accepts no shorter catch-up window.
 _MOST_SINGLE_MOMENTS = 200
 _OVERLAP = {
     "skip": temporal.ScheduleOverlapPolicy.SKIP,
@@ -34,23 +35,26 @@ _OVERLAP = {
 
 
 async def keep_schedules(executions: Executions, task_queue: str) -> None:
+    """Sync the task queue's changed schedules to Temporal every few seconds, and all of them every few minutes."""
     check_all_at = 0.0
     while True:
         with logging_failure("Reading the schedules"):
-            await sync_schedules(executions, task_queue, every_one=(is_due := check_all_at <= time.monotonic()))
+            await sync_schedules(executions, task_queue, check_all=(is_due := check_all_at <= time.monotonic()))
             check_all_at = time.monotonic() + _CHECK_ALL_SECONDS if is_due else check_all_at
         await asyncio.sleep(_INTERVAL_SECONDS)
 
 
-async def sync_schedules(executions: Executions, task_queue: str, *, every_one: bool = False) -> None:
-    for row, schedule_id in await executions.database.read(schedules.to_sync, task_queue, every_one):
-        with logging_failure(f"Giving Temporal the schedule {row.name!r}"):
-            has_written = await _sync(executions, row, schedule_id)
+async def sync_schedules(executions: Executions, task_queue: str, *, check_all: bool = False) -> None:
+    """Create, update or delete the Temporal schedule of each changed row, or of every row if `check_all` is set."""
+    for row, schedule_id in await executions.database.read(schedules.rows_to_sync, task_queue, check_all):
+        with logging_failure(f"Syncing the schedule {row.name!r} to Temporal"):
+            has_written = await _sync_schedule(executions, row, schedule_id)
             if has_written or row.synced_revision != row.revision or schedules.is_removable(row):
                 await executions.database.write(schedules.mark_synced, row.name, row.revision)
 
 
 async def describe(client: temporal.Client, schedule_id: str) -> temporal.ScheduleDescription | None:
+    """Return Temporal's description of the schedule, or `None` if Temporal has no schedule with this id."""
     try:
         return await client.get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
@@ -59,8 +63,12 @@ async def describe(client: temporal.Client, schedule_id: str) -> temporal.Schedu
         return None
 
 
-async def _sync(executions: Executions, row: ScheduleRow, schedule_id: str) -> bool:
-    """Returns False if Temporal had this revision already. So a pause in its UI lasts until the next change."""
+async def _sync_schedule(executions: Executions, row: ScheduleRow, schedule_id: str) -> bool:
+    """Make Temporal's schedule match the row, and return whether anything had to be written.
+
+    A schedule that already has the row's revision is left alone, so a pause made in Temporal's Web UI lasts until the
+    row next changes.
+    """
     client = executions.client
     handle, found = client.get_schedule_handle(schedule_id), await describe(client, schedule_id)
     if row.definition is None:
@@ -76,24 +84,32 @@ async def _sync(executions: Executions, row: ScheduleRow, schedule_id: str) -> b
             return True
     await handle.update(lambda _: temporal.ScheduleUpdate(wanted), rpc_timeout=RPC_TIMEOUT)
     if found and getattr(found.schedule.action, "task_queue", None) != row.task_queue:
-        await _end_untaken(executions, schedule_id)
+        await _terminate_unopened_runs(executions, schedule_id)
     return True
 
 
-async def _end_untaken(executions: Executions, schedule_id: str) -> None:
-    """A time that waits on a queue which has lost its workers would count as an open run for ever."""
+async def _terminate_unopened_runs(executions: Executions, schedule_id: str) -> None:
+    """Terminate the workflows that the schedule has started and that no worker has picked up.
+
+    After a schedule moves to another task queue, the old queue may have no workers. Temporal would count a workflow
+    that waits there as an open run for ever.
+    """
     found = await describe(executions.client, schedule_id)
     for action in found.info.running_actions if found else ():
         assert isinstance(action, temporal.ScheduleActionExecutionStartWorkflow)
         if await executions.database.read(runs.find, action.workflow_id) is None:
-            with suppress(RPCError):  # It has ended meanwhile.
+            with suppress(RPCError):  # The workflow may have ended meanwhile.
                 await executions.client.get_workflow_handle(action.workflow_id).terminate(
-                    reason="Its schedule has moved to another task queue.", rpc_timeout=RPC_TIMEOUT
+                    reason="The schedule that started this workflow has moved to another task queue.",
+                    rpc_timeout=RPC_TIMEOUT,
                 )
 
 
 def as_temporal_schedule(row: ScheduleRow) -> temporal.Schedule:
-    """It holds only names, so that it needs no key, and outlasts a change of keys."""
+    """Build the Temporal schedule for a stored schedule.
+
+    The workflow's input holds only names and is not encrypted, so the schedule still works after a change of keys.
+    """
     definition = schedules.definition_of(row)
     action = temporal.ScheduleActionStartWorkflow(
         wire.WORKFLOW_OF[row.target_kind],
@@ -102,7 +118,7 @@ def as_temporal_schedule(row: ScheduleRow) -> temporal.Schedule:
         task_queue=row.task_queue,
         priority=wire.priority_of(row.tenant),
     )
-    # After a stop of the server, its last time is still made up for.
+    # The catch-up window is the longest gap between times, so the last time that a server outage missed still fires.
     times = [time.timestamp() for time in islice(definition.times(now()), 100)]
     longest_gap = timedelta(seconds=max((later - earlier for earlier, later in pairwise(times)), default=0))
     policy = temporal.SchedulePolicy(_OVERLAP[definition.overlap], max(longest_gap, _SHORTEST_CATCH_UP))
@@ -113,7 +129,8 @@ def as_temporal_schedule(row: ScheduleRow) -> temporal.Schedule:
 def _spec_of(definition: ScheduleDefinition) -> temporal.ScheduleSpec:
     if definition.calendar is None:
         return temporal.ScheduleSpec(intervals=[temporal.ScheduleIntervalSpec(definition.every or timedelta())])
-    # Intervals count from 1970, so one that long names a single moment in UTC. Its next one is after 2080.
+    # Temporal's calendars can miss a time when the clocks change, so each such time is added as an interval. Intervals
+    # count from 1970, so an interval as long as the time's timestamp fires at that time, and next after 2080.
     moments = islice(definition.calendar.at_clock_changes(now()), _MOST_SINGLE_MOMENTS)
     once = [temporal.ScheduleIntervalSpec(timedelta(seconds=one.timestamp())) for one in moments]
     calendars = list(map(_calendar_spec, definition.calendar.calendars()))
@@ -131,5 +148,6 @@ def _calendar_spec(calendar: Calendar) -> temporal.ScheduleCalendarSpec:
 
 
 def _ranges(values: Iterable[int]) -> list[temporal.ScheduleRange]:
+    """Group numbers into ranges of consecutive values, such as 1-3 and 7-7 for 1, 2, 3 and 7."""
     stretches = ([value for _, value in one] for _, one in groupby(enumerate(sorted(values)), lambda at: at[1] - at[0]))
     return [temporal.ScheduleRange(stretch[0], stretch[-1]) for stretch in stretches]

@@ -1,4 +1,4 @@
-"""A flow's definition, as users write it. These models check its shape; `checks` checks what its steps refer to."""
+"""A flow's definition, as users write it. The models check its shape, and `checks` checks what its steps refer to."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -28,13 +28,18 @@ def _time_as_text(value: object) -> object:
 
 
 def _keys_as_text(cases: object) -> object:
+    """Turn case names that are numbers, booleans or null into their JSON text, since a `switch` compares text."""
     if not isinstance(cases, Mapping):
         return cases
     return {json_values.dumps(key) if isinstance(key, int | float | None) else key: one for key, one in cases.items()}
 
 
 class FlowStep(JsonModel):
-    """A step of one kind, which the field of that name selects. Text in it may hold `{{ expressions }}`."""
+    """One step of a flow. Its text may hold `{{ expressions }}`.
+
+    Set exactly one of the fields that are named after a kind of step, such as `agent`, `tool` or `for_each`. A step
+    that sets only `steps` is a group.
+    """
 
     name: Name
     when: Storable[str] | bool = True
@@ -81,44 +86,45 @@ class FlowStep(JsonModel):
 
     @property
     def kind(self) -> StepKind:
-        """The kind of step that its fields select."""
+        """The kind of the step, such as `agent` or `for_each`, according to which of those fields is set."""
         return next((kind for kind in _SELECTING_FIELDS if getattr(self, kind) is not None), "group")
 
     @property
     def children(self) -> tuple["FlowStep", ...]:
-        """The steps directly inside it."""
+        """The steps that are nested directly inside this step."""
         return tuple(step for branch in branches_of(self).values() for step in branch)
 
     @property
     def callee(self) -> CallableAgentReference | None:
-        """The agent or the flow that it calls, if any."""
+        """The agent or the flow that the step calls, or `None` if the step calls neither."""
         return self.agent or self.flow
 
     @field_validator("name")
     @classmethod
     def _has_no_brackets(cls, name: str) -> str:
         if "[" in name or "]" in name:
-            raise ValueError("A step's name cannot contain brackets, which mark items. Remove them.")
+            raise ValueError("A step's name cannot contain brackets, which mark items. Remove the brackets.")
         return name
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
         kinds = [kind for kind in _SELECTING_FIELDS if getattr(self, kind) is not None]
         if len(kinds) > 1 or not (kinds or self.steps):
-            found = " and ".join(kinds) or "none, or it is blank"
+            found = " and ".join(kinds) or "none of them, or a blank one"
             raise ValueError(
-                f"A step has exactly one of {', '.join(_SELECTING_FIELDS)}; or only steps. This one has {found}."
+                f"A step needs exactly one of {', '.join(_SELECTING_FIELDS)}, or else only `steps`. "
+                f"This step has {found}."
             )
         own = STEP_CLASSES[self.kind]
         others = self.model_dump(include=self.model_fields_set - {*own.own_fields()}, exclude_defaults=True)
         for field in others:
             if owners := [kind for kind, step_class in STEP_CLASSES.items() if field in step_class.own_fields()]:
                 owner = ", ".join(owners)
-                raise ValueError(f"`{field}` belongs to {owner} steps, and this one's kind is {self.kind}. Remove it.")
+                raise ValueError(f"`{field}` belongs to {owner} steps, but this step's kind is {self.kind}. Remove it.")
         if own.step_fields and not (self.children and getattr(self, own.step_fields[0])):
             raise ValueError(f"List at least one step under `{own.step_fields[0]}`.")
         if self.repeat and self.max is None:
-            raise ValueError("A repeat needs `max`, the most rounds that it may take. Add it.")
+            raise ValueError("A repeat needs `max`, the largest number of rounds that it may take. Add `max`.")
         return self
 
     if TYPE_CHECKING:
@@ -127,7 +133,7 @@ class FlowStep(JsonModel):
 
 
 class FlowDefinition(JsonModel):
-    """Steps that run in order. A run that does not complete can be resumed from those that finished."""
+    """A flow: steps that run in order. A run that does not complete can be resumed, and keeps its finished steps."""
 
     kind: AnyCase[Literal["flow"]] = "flow"
     name: Name
@@ -145,19 +151,19 @@ class FlowDefinition(JsonModel):
         return steps
 
     def walk(self) -> Iterator[LocatedStep[FlowStep]]:
-        """Every step, in the order written."""
+        """Yield every step of the flow, including nested steps, in the order written."""
         return walk_steps(self.steps)
 
     def references(self) -> dict[str, CallableAgentReference]:
-        """By path. A path ends in the kind that is called: `.agent` or `.flow`."""
+        """Return the agents and flows that the steps call, keyed by paths such as `steps[0].agent`."""
         return {f"{one.path}.{one.step.kind}": one.step.callee for one in self.walk() if one.step.callee}
 
     def tool_references(self) -> dict[str, str]:
-        """The names of its steps' tools, by their paths in the definition."""
+        """Return the names of the tools that the steps call, keyed by path, such as `steps[0].tool`."""
         return {f"{located.path}.tool": located.step.tool for located in self.walk() if located.step.tool is not None}
 
     def with_references(self, by_path: Mapping[str, CallableAgentReference]) -> Self:
-        """A copy that has these callees in place of its own."""
+        """Return a copy of the flow whose steps call the given agents and flows, keyed by path as in `references`."""
         document = self.to_document()
         for located, written in zip(self.walk(), _walk_written(document["steps"]), strict=True):
             if located.step.callee:
@@ -165,7 +171,7 @@ class FlowDefinition(JsonModel):
         return self.model_validate(document)
 
     def to_document(self) -> dict[str, Any]:
-        """The definition as a file would hold it, without defaults."""
+        """Return the definition as the plain values that a file would hold, without fields that have their defaults."""
         return {"kind": "flow", **self.model_dump(mode="json", exclude_defaults=True)}
 
     if TYPE_CHECKING:
@@ -185,17 +191,18 @@ Definition = AgentDefinition | FlowDefinition
 
 
 def parse_definition(value: object) -> Definition:
-    """Build an agent or a flow from plain values, by their `kind`. Raises `CompilationError`."""
+    """Build a flow from plain values if their `kind` is `flow`, and otherwise an agent. Raise `CompilationError`."""
     is_flow = isinstance(value, Mapping) and kind_of(value) == "flow"
     return parse(FlowDefinition, value) if is_flow else parse(AgentDefinition, value)
 
 
 def kind_of(document: Mapping[Any, Any]) -> str:
+    """Return the `kind` field of a definition's plain values, in lower case and without surrounding whitespace."""
     return str(document.get("kind")).strip().lower()
 
 
 def typed_steps(written: Sequence[FlowStep]) -> tuple[TypedStep, ...]:
-    """Convert steps as they were written to the class of each one's kind."""
+    """Convert each `FlowStep`, and the steps nested in it, to the class for its kind, such as `ToolStep`."""
     return tuple(map(_typed_step, written))
 
 
@@ -211,6 +218,7 @@ def _typed_step(written: FlowStep) -> TypedStep:
 
 
 def _walk_written(steps: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield each step of a dumped flow, including nested steps, in the same order as `FlowDefinition.walk`."""
     for step in steps:
         yield step
         lists = (step.get(field, []) for field in ("parallel", "steps", "repeat", "default"))

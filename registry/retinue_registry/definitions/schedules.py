@@ -1,4 +1,4 @@
-"""A schedule's definition, as users write it. Schedules have names of their own, and no history of versions."""
+"""A schedule's definition, as users write it. Schedules have their own namespace, and old versions are not kept."""
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
@@ -24,7 +24,7 @@ _SECOND = timedelta(seconds=1)
 
 
 class ScheduleDefinition(JsonModel):
-    """Starts an agent or a flow at set times."""
+    """A schedule, which starts an agent or a flow at set times."""
 
     kind: AnyCase[Literal["schedule"]] = "schedule"
     name: Name
@@ -42,13 +42,13 @@ class ScheduleDefinition(JsonModel):
 
     @field_validator("timezone")
     @classmethod
-    def _is_known(cls, name: str) -> str:
+    def _is_known_time_zone(cls, name: str) -> str:
         if name == "UTC":
             return name
         known = {zone.lower(): zone for zone in available_timezones() - {"localtime", "Factory"}}
         if (zone := known.get(name.strip().lower())) is None:
             fix = (
-                did_you_mean(name, [place for place in known.values() if "/" in place])
+                did_you_mean(name, [known_name for known_name in known.values() if "/" in known_name])
                 or " Use an IANA name, such as Europe/Oslo."
             )
             raise ValueError(f"There is no time zone named {name!r}.{fix}")
@@ -58,36 +58,39 @@ class ScheduleDefinition(JsonModel):
     @classmethod
     def _is_in_range(cls, every: timedelta | None) -> timedelta | None:
         if every is not None and (every % _SECOND or not _SECOND <= every <= LONGEST_EXPIRY):
-            raise ValueError("It must be whole seconds, from 1s to 10 years.")
+            raise ValueError("The interval must be whole seconds, from 1s to 10 years.")
         return every
 
     @model_validator(mode="after")
-    def _says_when(self) -> Self:
+    def _has_cron_or_interval(self) -> Self:
         if (self.cron is None) == (self.every is None):
-            raise ValueError("A schedule has exactly one of `cron` and `every`.")
+            raise ValueError("A schedule needs exactly one of `cron` and `every`.")
         return self
 
     @property
     def calendar(self) -> Cron | None:
-        """Its cron line in its time zone, or `None` if it has an interval."""
+        """The schedule's cron line together with its time zone, or `None` if the schedule uses `every`."""
         return Cron(self.cron, self.timezone) if self.cron else None
 
     @property
     def in_words(self) -> str:
-        """When it runs, such as "At 02:00 every day, Europe/Oslo"."""
+        """A description of when the schedule runs, such as "At 02:00 every day, Europe/Oslo"."""
         if self.calendar:
             return f"{self.calendar.parsed(_EPOCH).explain()}, {self.timezone}"
         return f"Every {format_duration(self.every or _SECOND)}"
 
     def times(self, after: datetime) -> Iterator[datetime]:
-        """In its own time zone. Intervals are counted from the start of 1970, as Temporal's are."""
+        """Yield the times at which the schedule runs after the given time, in the schedule's time zone.
+
+        Intervals are counted from the start of 1970, as Temporal counts them.
+        """
         if self.calendar:
             return self.calendar.times(after)
         every, zone = self.every or _SECOND, ZoneInfo(self.timezone)
         return ((_EPOCH + number * every).astimezone(zone) for number in count((after - _EPOCH) // every + 1))
 
     def to_document(self) -> dict[str, Any]:
-        """The definition as a file would hold it, without defaults."""
+        """Return the definition as the plain values that a file would hold, without fields that have their defaults."""
         return {"kind": "schedule", **self.model_dump(mode="json", exclude_defaults=True)}
 
     if TYPE_CHECKING:
@@ -96,6 +99,6 @@ class ScheduleDefinition(JsonModel):
 
 
 def parse_document(value: object) -> Definition | ScheduleDefinition:
-    """Build whatever `apply` takes from plain values. Raises `CompilationError`."""
+    """Build an agent, a flow or a schedule from plain values, according to their `kind`. Raise `CompilationError`."""
     is_schedule = isinstance(value, Mapping) and kind_of(value) == "schedule"
     return parse(ScheduleDefinition, value) if is_schedule else parse_definition(value)

@@ -1,7 +1,8 @@
-"""The kinds of flow step, as a tagged union. Everything past parsing works on these classes.
+"""The kinds of flow step, as a tagged union. All code that runs after parsing works on these classes.
 
-Users write steps as `FlowStep`, which has every kind's fields. Each class here has its own kind's, under the same
-names, and the field that is named like the kind selects it. `steps` with none of those is a group.
+Users write each step as a `FlowStep`, which has the fields of every kind. Each class here has only the fields of its
+own kind, under the same names. The field that is named after a kind selects that kind, and a step that sets only
+`steps` is a group.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,11 +21,11 @@ StepKind = Literal[
 class BaseStep:
     kind: ClassVar[StepKind]
     template_fields: ClassVar[tuple[str, ...]] = ()
-    """The fields beside `when` whose text may hold expressions."""
+    """The names of the fields, other than `when`, whose text may hold expressions."""
     step_fields: ClassVar[tuple[str, ...]] = ()
-    """The fields that hold the steps inside this one: as a list, or as lists by name."""
+    """The names of the fields that hold nested steps. Each holds a list of steps, or a mapping of names to lists."""
     result_fields: ClassVar[Mapping[str, Any]] = {}
-    """What expressions can read of the step beside `output` and `status`, with the values for a skipped one."""
+    """The fields that expressions can read besides `output` and `status`, with the values that a skipped step has."""
 
     name: str
     when: str | bool
@@ -32,7 +33,7 @@ class BaseStep:
 
     @classmethod
     def own_fields(cls) -> list[str]:
-        """The names of the fields that only this kind has."""
+        """Return the names of this kind's fields, without the fields that all steps have."""
         return [field.name for field in fields(cls) if field not in fields(BaseStep)]
 
 
@@ -151,7 +152,7 @@ class GroupStep(BaseStep):
 
 
 CallStep = AgentStep | SubFlowStep
-"""A step that starts a run."""
+"""A step that starts a child run."""
 WorkStep = CallStep | ToolStep | AskStep
 """A step whose work the workflow carries out."""
 LeafStep = WorkStep | SleepStep | WaitForStep
@@ -174,13 +175,13 @@ S = TypeVar("S", bound=_Nested)
 
 @dataclass(frozen=True)
 class LocatedStep(Generic[S]):
-    """A step, with its path in the definition and the step that contains it."""
+    """A step, with its path in the flow's definition and the step that contains it."""
 
     step: S
     path: str
     parent: Self | None
     branch: str
-    """The path of the list that it is in."""
+    """The path of the list that contains the step, such as `steps[0].cases.paid`."""
 
     @property
     def enclosing(self) -> list[S]:
@@ -193,19 +194,20 @@ class LocatedStep(Generic[S]):
         return [step for step in self.enclosing if step.kind in ("for_each", "repeat")]
 
     @property
-    def _descent(self) -> list[Self]:
-        return [*(self.parent._descent if self.parent else []), self]
+    def _ancestry(self) -> list[Self]:
+        """The located steps from the top level of the flow down to this step."""
+        return [*(self.parent._ancestry if self.parent else []), self]
 
-    def runs_beside(self, other: Self) -> bool:
-        """Whether the two steps are in different branches of a `parallel`, or in different cases of a `switch`."""
-        for own, others in zip(self._descent, other._descent, strict=False):
+    def is_in_other_branch_than(self, other: Self) -> bool:
+        """Return whether the two steps are in different branches of a `parallel`, or different cases of a `switch`."""
+        for own, others in zip(self._ancestry, other._ancestry, strict=False):
             if own.path != others.path:
                 return own.branch != others.branch or bool(own.parent and own.parent.step.kind == "parallel")
         return False
 
 
 def branches_of(step: _Nested) -> dict[str, Sequence[Any]]:
-    """The lists of steps directly inside a step, by their paths in it, such as `steps` or `cases.unpaid`."""
+    """Return the lists of steps directly inside a step, keyed by their relative paths, such as `cases.unpaid`."""
     found: dict[str, Sequence[Any]] = {}
     for field in STEP_CLASSES[step.kind].step_fields:
         if isinstance(held := getattr(step, field), Mapping):
@@ -218,7 +220,7 @@ def branches_of(step: _Nested) -> dict[str, Sequence[Any]]:
 def walk_steps(
     steps: Sequence[S], path: str = "steps", parent: LocatedStep[S] | None = None
 ) -> Iterator[LocatedStep[S]]:
-    """These steps and all steps inside them, in the order written."""
+    """Yield each of these steps and every step nested in them, with its location, in the order written."""
     for index, step in enumerate(steps):
         yield (located := LocatedStep(step, f"{path}[{index}]", parent, path))
         for field, inner in branches_of(step).items():

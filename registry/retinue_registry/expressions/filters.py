@@ -1,4 +1,4 @@
-"""The filters of expressions. They are our own, because several of Jinja's allocate whatever they are told to."""
+"""The filters of expressions. Jinja's own are not used, because several of them can allocate unlimited memory."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ _allowance: ContextVar[int] = ContextVar("allowance")
 
 
 @contextmanager
-def metered(size: int) -> Iterator[None]:
-    """Let the filters inside produce this many characters and items in all."""
+def limiting_output(size: int) -> Iterator[None]:
+    """Limit the filters that run inside this context to producing `size` characters and list items in total."""
     token = _allowance.set(size)
     try:
         yield
@@ -24,36 +24,40 @@ def metered(size: int) -> Iterator[None]:
 
 
 def as_text(value: Any) -> str:
+    """Return a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else _to_json(value)
 
 
 def _to_json(value: Any) -> str:
     def refuse(other: object) -> None:
-        raise TypeError(f"{other} is not JSON.")  # A missing value raises its own error on being shown.
+        # If `other` is a missing value, formatting it raises a better error, which names the missing field.
+        raise TypeError(f"{other} is not JSON.")
 
     return json.dumps(value, ensure_ascii=False, allow_nan=False, default=refuse)
 
 
-def _spend(size: int) -> None:
+def _count_output(size: int) -> None:
+    """Subtract `size` from what the filters may still produce. Raise `ValueError` if that exceeds the limit."""
     _allowance.set(_allowance.get() - max(size, 0))
     if _allowance.get() < 0:
-        raise ValueError("Its result is too large. Use a tool for this.")
+        raise ValueError("The result is too large. Compute it in a tool.")
 
 
 def _expect(kind: type, value: Any) -> Any:
+    """Return the value if it has the type that a filter takes, and otherwise raise `TypeError`."""
     if not isinstance(value, kind):
-        as_text(value)
+        as_text(value)  # A missing value raises its own error here, which names the missing field.
         raise TypeError(f"The filter takes {json_values.kind_of(kind())}, not {json_values.kind_of(value)}.")
     return value
 
 
 def _join(items: Any, separator: Any = "") -> str:
-    _spend(len(_expect(list, items)) * len(_expect(str, separator)))
+    _count_output(len(_expect(list, items)) * len(_expect(str, separator)))
     return str(separator).join(map(as_text, items))
 
 
 def _replace(text: Any, old: Any, new: Any) -> str:
-    _spend(_expect(str, text).count(old) * len(new))
+    _count_output(_expect(str, text).count(old) * len(new))
     return str(text).replace(old, new)
 
 
@@ -65,10 +69,12 @@ def _where(items: Any, field: Any, wanted: Any = True) -> list[Any]:
     return [item for item in _expect(list, items) if isinstance(item, dict) and item.get(field) == wanted]
 
 
-def _charged(function: Callable[..., Any]) -> Callable[..., Any]:
+def _counting_output(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a filter so that the length of each text or list that it returns counts toward the output limit."""
+
     def apply(*args: Any) -> Any:
         result = function(*args)
-        _spend(len(result) if isinstance(result, str | list) else 0)
+        _count_output(len(result) if isinstance(result, str | list) else 0)
         return result
 
     return apply
@@ -99,4 +105,4 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tojson": _to_json,
     "fromjson": lambda text: json_values.loads(_expect(str, text)),
 }
-FILTERS = {name: _charged(function) for name, function in _FUNCTIONS.items()}
+FILTERS = {name: _counting_output(function) for name, function in _FUNCTIONS.items()}

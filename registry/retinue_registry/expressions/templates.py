@@ -1,4 +1,4 @@
-"""`{{ expressions }}` in definitions: Jinja's syntax and sandbox, cut down to what can neither loop nor grow.
+"""`{{ expressions }}` in definitions. They use Jinja's syntax and sandbox, without anything that can loop or grow.
 
 Only a definition's own text is ever parsed, so `{{ }}` in data stays text.
 """
@@ -17,7 +17,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import RetinueError, did_you_mean
-from retinue_registry.expressions.filters import FILTERS, as_text, metered
+from retinue_registry.expressions.filters import FILTERS, as_text, limiting_output
 
 _ALLOWED = (
     *(nodes.Name, nodes.Const, nodes.Getattr, nodes.Getitem, nodes.Slice, nodes.List, nodes.Dict, nodes.Pair),
@@ -41,7 +41,7 @@ class _Missing(jinja2.ChainableUndefined, jinja2.StrictUndefined):
 
 
 class _MissingField(_Missing):
-    """It words its error only when that is raised, since most missing fields get a default."""
+    """A missing field. Its error message is built only when raised, because most missing fields get a default."""
 
     @property
     def _undefined_message(self) -> str:
@@ -54,7 +54,7 @@ class _Environment(SandboxedEnvironment):
     intercepted_binops = frozenset(["*", "%"])
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Look up fields of objects, and items of lists and texts. Never one of Python's attributes."""
+        """Return a field of an object, or an item of a list or a text. Python's attributes are never reachable."""
         try:
             return obj[argument]
         except (LookupError, TypeError):
@@ -64,11 +64,12 @@ class _Environment(SandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
-            raise TypeError(f"{operator} takes only numbers")  # On text and lists, these allocate without bound.
+            # On texts and lists, `*` and `%` can allocate unlimited memory.
+            raise TypeError(f"{operator} takes only numbers")
         return super().call_binop(context, operator, left, right)
 
 
-# The delimiters of statements and comments are ones that no text holds, so `{%` and `{#` are plain text.
+# Statements and comments start with a lone surrogate, which no valid text holds. So `{%` and `{#` are plain text.
 _JINJA = _Environment(
     block_start_string="\ud800%",
     comment_start_string="\ud800#",
@@ -81,7 +82,10 @@ _JINJA.filters, _JINJA.globals = dict(FILTERS), {}
 
 @dataclass(frozen=True)
 class Read:
-    """One use of a variable, with the constant fields after it: `steps.files.output` has all three."""
+    """One use of a variable in an expression.
+
+    For `steps.files.output`, the variable is `steps`, and the fields are `files` and `output`.
+    """
 
     variable: str
     fields: tuple[object, ...]
@@ -89,19 +93,21 @@ class Read:
 
 @dataclass(frozen=True)
 class Template:
+    """A compiled text, made of literal parts and `{{ expressions }}`."""
+
     source: str
     reads: tuple[Read, ...]
     _parts: tuple[str | TemplateExpression, ...]
 
     @property
-    def is_lone(self) -> bool:
-        """Whether the template is one expression with at most blanks around it, and so keeps its type."""
+    def is_single_expression(self) -> bool:
+        """True if the template is one expression with only whitespace around it. Its result then keeps its type."""
         parts = [part for part in self._parts if not isinstance(part, str) or part.strip()]
         return len(parts) == 1 and not isinstance(parts[0], str)
 
     @property
     def size(self) -> int:
-        """Roughly the bytes that the template holds: its text, and the code of its expressions."""
+        """An estimate of the bytes of memory that the template's text and compiled expressions take."""
         text = sum(len(part) for part in self._parts if isinstance(part, str))
         expressions = sum(not isinstance(part, str) for part in self._parts)
         return (
@@ -109,7 +115,8 @@ class Template:
         )
 
     def render(self, variables: Mapping[str, Any]) -> Any:
-        if self.is_lone:
+        """Return the value of a template that is a single expression, and the filled-in text of any other template."""
+        if self.is_single_expression:
             return self._evaluate(next(part for part in self._parts if not isinstance(part, str)), variables)
         return self.render_text(variables)
 
@@ -119,7 +126,7 @@ class Template:
     def _evaluate(self, expression: TemplateExpression, variables: Mapping[str, Any]) -> Any:
         try:
             value = expression(variables)
-            as_text(value)  # Raises for what is missing, or is no JSON.
+            as_text(value)  # This raises if any part of the value is missing or is not JSON.
         except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError, RecursionError) as error:
             cause = str(error)[:_LONGEST_MESSAGE]
             raise ExpressionError(f"Cannot evaluate {self.source[:_LONGEST_MESSAGE]!r}: {cause}") from None
@@ -128,13 +135,13 @@ class Template:
 
 @cached(LRUCache(_CACHE_BYTES, getsizeof=lambda template: template.size), lock=threading.Lock())
 def parse_template(source: str) -> Template:
-    """Compile a text with `{{ expressions }}` in it. Raises `ExpressionError`."""
+    """Compile a text that may contain `{{ expressions }}`. Raise `ExpressionError` if one is invalid."""
     if "{{" not in source:
         return Template(source, (), (source,))
     if len(source) > limits.DEFINITION_BYTES or source.count("{{") > limits.EXPRESSIONS_PER_TEXT:
         message = (
-            f"A text with expressions has at most {limits.EXPRESSIONS_PER_TEXT:,} of them, in "
-            f"{limits.format_size(limits.DEFINITION_BYTES)}. Let a tool supply long texts."
+            f"A text with expressions can have at most {limits.EXPRESSIONS_PER_TEXT:,} expressions, and a size of at "
+            f"most {limits.format_size(limits.DEFINITION_BYTES)}. Let a tool supply long texts."
         )
         raise ExpressionError(message, "limit_exceeded")
     try:
@@ -149,7 +156,7 @@ def parse_template(source: str) -> Template:
 
 
 def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in a JSON value, with its path."""
+    """Yield the path and the text of each string in a JSON value, at any depth. Object keys are left out."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, list):
@@ -161,11 +168,15 @@ def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def reads_of(value: Any) -> list[Read]:
+    """Return every use of a variable by the expressions in a JSON value."""
     return [read for _, text in texts_in(value) for read in parse_template(text).reads]
 
 
 def render(value: Any, variables: Mapping[str, Any], size_of_reads: int) -> Any:
-    """A JSON value with the expressions in all its texts evaluated. Raises `ExpressionError`."""
+    """Return a JSON value with the expressions in all its strings evaluated. Raise `ExpressionError` if one fails.
+
+    `size_of_reads` is the size of the variables in bytes. The variables and the filters' results share one limit.
+    """
 
     def walk(part: Any) -> Any:
         if isinstance(part, list):
@@ -176,19 +187,20 @@ def render(value: Any, variables: Mapping[str, Any], size_of_reads: int) -> Any:
 
     if size_of_reads > limits.EXPRESSION_BYTES:
         limit = limits.format_size(limits.EXPRESSION_BYTES)
-        raise ExpressionError(f"The expressions read more than {limit}. Pass less, or pass ids.")
-    with metered(limits.EXPRESSION_BYTES - size_of_reads):
+        raise ExpressionError(f"The expressions read more than {limit}. Pass less data between steps, or pass ids.")
+    with limiting_output(limits.EXPRESSION_BYTES - size_of_reads):
         return walk(value)
 
 
 def _compile(expression: Any) -> TemplateExpression:
+    """Compile one parsed expression. Raise `ExpressionError` if it uses forbidden syntax, or an unknown filter."""
     parts = [expression, *expression.find_all(nodes.Node)]
     if len(parts) > limits.EXPRESSION_NODES:
-        raise ExpressionError(f"An expression has at most {limits.EXPRESSION_NODES} parts. Use a tool for this.")
+        raise ExpressionError(f"An expression can have at most {limits.EXPRESSION_NODES} parts. Use a tool instead.")
     for part in parts:
         if not isinstance(part, _ALLOWED) or getattr(part, "dyn_args", None) or getattr(part, "dyn_kwargs", None):
             raise ExpressionError(
-                "An expression cannot call, raise to a power or name an argument. Use a filter or a tool."
+                "An expression cannot call a function, raise to a power or name an argument. Use a filter or a tool."
             )
         if isinstance(part, nodes.CondExpr) and part.expr2 is None:
             raise ExpressionError("An `if` needs an `else`, as in `'yes' if item else ''`.")
@@ -198,12 +210,13 @@ def _compile(expression: Any) -> TemplateExpression:
             if isinstance(part, kind) and part.name not in known:
                 fix = did_you_mean(part.name, known) or f" There are: {', '.join(known)}."
                 raise ExpressionError(f"There is no {kind.__name__.lower()} named '{part.name}'.{fix}")
-    # As `Environment.compile_expression` does, which takes only source text.
+    # This does what `Environment.compile_expression` does. That method takes only source text, and not a parsed node.
     assignment = nodes.Assign(nodes.Name("result", "store"), expression, lineno=1)
     return TemplateExpression(_JINJA.from_string(nodes.Template([assignment], lineno=1)), undefined_to_none=False)
 
 
 def _reads(node: nodes.Node, fields: tuple[object, ...]) -> Iterator[Read]:
+    """Yield each use of a variable under a syntax node. `fields` are the constant lookups that follow the node."""
     if isinstance(node, nodes.Name):
         yield Read(node.name, fields)
     elif isinstance(node, nodes.Getattr):

@@ -1,4 +1,4 @@
-"""Stored schedules. A row is the truth, and workers make Temporal's schedule follow it."""
+"""Stored schedules. A schedule's row is the source of truth, and workers make Temporal's schedule match the row."""
 
 import secrets
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ from retinue_registry.store.sql.tables import RunRow, ScheduleRow
 _EXISTING = select(ScheduleRow).where(col(ScheduleRow.definition).is_not(None)).order_by(col(ScheduleRow.name))
 _MOST_RECENT = 20
 _NEXT_TIMES = 5
-_KEPT_AFTER_DELETE = timedelta(hours=1)  # A worker that read the row earlier may yet create Temporal's schedule anew.
+# A deleted schedule keeps its row for a while, because a worker that read the row earlier may recreate it in Temporal.
+_KEPT_AFTER_DELETE = timedelta(hours=1)
 
 
 def definition_of(row: ScheduleRow) -> ScheduleDefinition:
@@ -29,15 +30,20 @@ def definition_of(row: ScheduleRow) -> ScheduleDefinition:
 
 
 def temporal_id(session: Session, name: str) -> str:
-    """The digest keeps apart the installations that share a namespace."""
+    """Return the id of the named schedule in Temporal.
+
+    The id ends in a keyed digest, so that installations which share a Temporal namespace get different ids.
+    """
     return f"retinue-{name}-{digests.of(session, name)[:8]}"
 
 
 def existing(session: Session, after: str = "", limit: int | None = None) -> Sequence[ScheduleRow]:
+    """Return the schedules that are not deleted, in order of name, starting after the name `after`."""
     return session.exec(_EXISTING.where(ScheduleRow.name > after).limit(limit)).all()
 
 
 def require(session: Session, name: str, *, lock: bool = False) -> ScheduleRow:
+    """Return the named schedule's row. Raise `RetinueError` if the schedule does not exist or is deleted."""
     query = _EXISTING.where(ScheduleRow.name == name)
     if (row := session.exec(query.with_for_update() if lock else query).first()) is None:
         message = f"There is no schedule named '{name}'. Check the name, or apply it first."
@@ -46,6 +52,7 @@ def require(session: Session, name: str, *, lock: bool = False) -> ScheduleRow:
 
 
 def save(session: Session, definition: ScheduleDefinition, target_kind: str, task_queue: str, author: str) -> None:
+    """Create or replace a schedule. If its tenant changes, its list of recent runs is cleared."""
     row = session.get(ScheduleRow, definition.name, with_for_update=True)
     fields: dict[str, Any] = {"tenant": definition.tenant or "", "task_queue": task_queue, "target_kind": target_kind}
     if row is None:
@@ -53,37 +60,46 @@ def save(session: Session, definition: ScheduleDefinition, target_kind: str, tas
     elif row.tenant != fields["tenant"]:
         row.recent = []
     row.sqlmodel_update({**fields, "definition": definition.to_document(), "version": row.version + 1})
-    _note_change(session, row, "saved", author)
+    _record_change(session, row, "saved", author)
 
 
 def set_paused(session: Session, name: str, paused: bool, author: str) -> None:
+    """Pause or resume a schedule. The times that came during a pause start no runs afterwards."""
     row = require(session, name, lock=True)
     row.paused, row.not_before = paused, now() if row.paused and not paused else row.not_before
-    _note_change(session, row, "paused" if paused else "resumed", author)
+    _record_change(session, row, "paused" if paused else "resumed", author)
 
 
 def delete(session: Session, name: str, author: str) -> None:
+    """Mark a schedule as deleted. Its row stays until workers have deleted the schedule in Temporal too."""
     row = require(session, name, lock=True)
     row.sqlmodel_update({"definition": None, "version": 0, "paused": False, "started": 0, "skipped": 0, "recent": []})
-    _note_change(session, row, "deleted", author)
+    _record_change(session, row, "deleted", author)
 
 
-def _note_change(session: Session, row: ScheduleRow, what: str, author: str) -> None:
+def _record_change(session: Session, row: ScheduleRow, what: str, author: str) -> None:
+    """Give the row a new revision, so that a worker syncs it to Temporal, and write an audit entry."""
     row.revision, row.author, row.updated_at = secrets.token_hex(3), author, now()
     audit.add(session, f"schedule.{what}", author, row.tenant, schedule=row.name)
 
 
-def to_sync(session: Session, task_queue: str, every_one: bool) -> list[tuple[ScheduleRow, str]]:
-    """Rows, deleted ones too, with their schedules' ids in Temporal."""
+def rows_to_sync(session: Session, task_queue: str, check_all: bool) -> list[tuple[ScheduleRow, str]]:
+    """Return the task queue's schedules that changed since their last sync, each with its id in Temporal.
+
+    Deleted schedules are included. If `check_all` is set, unchanged schedules are included too.
+    """
     query = select(ScheduleRow).where(ScheduleRow.task_queue == task_queue)
     is_behind = col(ScheduleRow.synced_revision).is_distinct_from(ScheduleRow.revision)
     return [
-        (row, temporal_id(session, row.name)) for row in session.exec(query if every_one else query.where(is_behind))
+        (row, temporal_id(session, row.name)) for row in session.exec(query if check_all else query.where(is_behind))
     ]
 
 
 def mark_synced(session: Session, name: str, revision: str) -> None:
-    """A worker that has written an older revision says so, and that brings another sync."""
+    """Record which revision of the schedule a worker has written to Temporal, and remove the row if it is removable.
+
+    If a slow worker wrote an older revision, recording that revision causes another sync.
+    """
     if row := session.get(ScheduleRow, name, with_for_update=True):
         row.synced_revision = revision
         if is_removable(row):
@@ -91,17 +107,21 @@ def mark_synced(session: Session, name: str, revision: str) -> None:
 
 
 def is_removable(row: ScheduleRow) -> bool:
+    """Return whether the row is of a schedule that was deleted, in Temporal too, long enough ago to be forgotten."""
     is_gone = row.definition is None and row.synced_revision == row.revision
     return is_gone and row.updated_at < now() - _KEPT_AFTER_DELETE
 
 
 def fire(session: Session, name: str, root: runs.NewRoot, due_at: datetime | None) -> RunRow:
-    """Create a schedule's run, or raise why not. `due_at` is `None` for a trigger."""
+    """Create and return the run for one of a schedule's times. Raise `RetinueError` if that time is to be skipped.
+
+    `due_at` is the scheduled time, or `None` if a user triggered the schedule. A repeated call returns the same run.
+    """
     row = require(session, name, lock=True)
     if run := runs.find(session, root.id):
         return run
     skipped_before = next((one.skipped for one in row.recent if one.run_id == root.id), None)
-    if reason := skipped_before or _why_not(session, row, due_at):
+    if reason := skipped_before or _reason_to_skip(session, row, due_at):
         raise RetinueError("schedule_skipped", reason)
     row.started, row.not_before = row.started + 1, now() if due_at else row.not_before
     row.recent = [Firing(time=due_at or now(), run_id=root.id), *row.recent][:_MOST_RECENT]
@@ -110,30 +130,32 @@ def fire(session: Session, name: str, root: runs.NewRoot, due_at: datetime | Non
     return runs.create_root(session, root)
 
 
-def _why_not(session: Session, row: ScheduleRow, due_at: datetime | None) -> str | None:
+def _reason_to_skip(session: Session, row: ScheduleRow, due_at: datetime | None) -> str | None:
     definition = definition_of(row)
     if due_at and row.paused:
         return "The schedule is paused."
     if due_at and row.not_before and due_at < row.not_before:
-        return "It is late: a run has started since, or a pause has ended."
+        return "This time is out of date: a run has started since then, or a pause has ended."
     if due_at and definition.calendar and definition.calendar.is_repeated(due_at):
         return "The clocks went back, and this time has come once already."
     is_open = select(RunRow.id).where(RunRow.schedule == row.name, col(RunRow.ended_at).is_(None)).limit(1)
     if definition.overlap != "allow" and (open_id := session.exec(is_open).first()):
-        return f"Its run '{open_id}' has not ended. Wait for that, or cancel it."
+        return f"The schedule's run '{open_id}' has not ended. Wait for that run, or cancel it."
     return None
 
 
 def note_skipped(session: Session, name: str, firing: Firing) -> None:
+    """Add a skipped time to the schedule's recent times and count it, unless that time is listed already."""
     row = session.get(ScheduleRow, name, with_for_update=True)
     if row and row.definition and all(earlier.run_id != firing.run_id for earlier in row.recent):
-        # A stop leaves many skipped times, which must not push out the runs that started.
+        # An outage leaves many skipped times. They get at most half of the list, so that started runs stay in it.
         skipped = [one for one in row.recent if one.skipped][_MOST_RECENT // 2 - 1 :]
         row.recent = [firing, *(one for one in row.recent if one not in skipped)][:_MOST_RECENT]
         row.skipped += 1
 
 
 def view(session: Session, row: ScheduleRow) -> Schedule:
+    """Return the schedule as users see it, with its next times and the statuses of its recent runs."""
     definition, ids = definition_of(row), [firing.run_id for firing in row.recent]
     statuses = dict(session.exec(select(RunRow.id, RunRow.status).where(col(RunRow.id).in_(ids))).all())
     return Schedule(

@@ -1,4 +1,7 @@
-"""A resume is a new run that takes over from an ended one, at any depth. `carry_over` says what it keeps."""
+"""Creates resumes. A resume is a new run that continues an ended run, at any depth of a tree.
+
+`carry_over` decides what the new run keeps.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +25,7 @@ _SUFFIX = f"{CHILD_ID_SEPARATOR}resume"
 
 @dataclass(frozen=True)
 class Changes:
-    """What the user changes when resuming: limits, a flow's version, and which finished steps run again."""
+    """What the user changes when resuming a run: the limits, a flow's version, and which finished steps run again."""
 
     budget: Budget
     flow: AgentVersion | None
@@ -31,37 +34,39 @@ class Changes:
 
 
 def check(session: Session, run_id: str, from_step: str | None, failed_items: bool) -> run_state.RunState:
-    """Raise unless the run can be resumed, or has been."""
+    """Return the run's state if the run can be resumed or has been resumed already. Otherwise raise `RetinueError`."""
     state = run_state.read(session, run_id)
     run = state.run
     if run.parent_id is not None:
-        raise _refusal(run, f"it is part of '{run.root_id}'. Resume that")
+        raise _not_resumable(run, f"it is part of '{run.root_id}'. Resume that run instead")
     if run.outcome is None:
-        raise _refusal(run, "it has not ended. Wait for it, or cancel it")
+        raise _not_resumable(run, "it has not ended. Wait for it, or cancel it")
     if run.status == RunStatus.COMPLETED and from_step is None and state.tree.resumed_as is None:
         if run.kind != "flow":
-            raise _refusal(run, "it completed. Start a new run")
+            raise _not_resumable(run, "it completed. Start a new run")
         if not failed_items:
-            raise _refusal(run, "it completed. Start a new run, or name a step to run again", Remedy.RESUME_FROM_STEP)
+            raise _not_resumable(
+                run, "it completed. Start a new run, or name a step to run again", Remedy.RESUME_FROM_STEP
+            )
         if not StepRows(session, run.id).has_failed_items():
-            raise _refusal(run, "it completed, and none of its items failed. Start a new run")
-    _refuse_if_pruned_or_overtaken(session, state)
+            raise _not_resumable(run, "it completed, and none of its items failed. Start a new run")
+    _refuse_if_pruned_or_superseded(session, state)
     return state
 
 
-def _refuse_if_pruned_or_overtaken(session: Session, state: run_state.RunState) -> None:
+def _refuse_if_pruned_or_superseded(session: Session, state: run_state.RunState) -> None:
     if state.tree.resumed_as is None and state.tree.pruned:
-        raise _refusal(state.run, "it is being pruned. Start a new run")
+        raise _not_resumable(state.run, "it is being pruned. Start a new run")
     if state.tree.resumed_as is None and not conversations.is_latest(session, state.run):
-        raise _refusal(state.run, "its conversation has moved on. Send a new message")
+        raise _not_resumable(state.run, "its conversation has a later run. Send a new message instead")
 
 
 def create(session: Session, old: run_state.RunState, changes: Changes, actor: str) -> RunRow:
-    """Create the resuming run, or return the one that exists. The caller holds the old tree's lock."""
+    """Create the root run that resumes `old`, or return that run if it exists. The caller holds the old tree's lock."""
     run, tree = old.run, old.tree
     if tree.resumed_as:
         return views.require(session, tree.resumed_as)
-    _refuse_if_pruned_or_overtaken(session, old)
+    _refuse_if_pruned_or_superseded(session, old)
     same = runs.NewRoot.like(session, run, tree, actor)
     first_id, _, count = run.id.rpartition(_SUFFIX)
     new_id = f"{first_id}{_SUFFIX}{int(count) + 1}" if tree.resumed_from else f"{run.id}{_SUFFIX}1"
@@ -86,7 +91,7 @@ def create(session: Session, old: run_state.RunState, changes: Changes, actor: s
     tree.resumed_as, new_tree.resumed_from, new_tree.lineage = new_id, tree.root_id, tree.lineage
     carry_over.copy_spend(session, old, new_tree)
     carry_over.copy_recording(session, old, new_tree)
-    carry_over.go_on_from(session, run, new)
+    carry_over.continue_from(session, run, new)
     if run.kind == "flow":
         new_tree.reruns_failed_items = changes.failed_items
         copy_steps(session, run, new, changes.from_step, changes.failed_items)
@@ -96,7 +101,11 @@ def create(session: Session, old: run_state.RunState, changes: Changes, actor: s
 
 
 def create_child(session: Session, caller: run_state.RunState, new: runs.NewChild) -> RunRow:
-    """Create a callee's run. If an earlier one had begun the same work, it goes on from there."""
+    """Create the run for a call to an agent or a sub-flow.
+
+    If an earlier run had started on the same call, with the same version and input, the new run continues from where
+    the earlier run stopped.
+    """
     step = StepRows(session, caller.run.id).get(new.step_key) if new.step_key else None
     earlier = _earlier_run(session, caller.run, new, step)
     child = runs.create_child(session, caller, new)
@@ -107,7 +116,7 @@ def create_child(session: Session, caller: run_state.RunState, new: runs.NewChil
     if is_same_version(session, earlier, new.agent) and texts.get(session, earlier.input) == texts.get(
         session, new.input
     ):
-        carry_over.go_on_from(session, earlier, child)
+        carry_over.continue_from(session, earlier, child)
     elif child.is_trial:
         for member in carry_over.members_of(session, earlier):
             recorded_calls.give_back(session, caller.tree, member.id)
@@ -115,19 +124,24 @@ def create_child(session: Session, caller: run_state.RunState, new: runs.NewChil
 
 
 def is_same_version(session: Session, run: RunRow, agent: AgentVersion) -> bool:
-    """A definition in code has no number, so its content counts too."""
+    """Return whether the run used exactly this version of the agent or flow.
+
+    A definition in code has no version number, so the definitions are compared too.
+    """
     return run.version == agent.version and runs.definition_of(session, run) == agent.definition
 
 
 def _earlier_run(session: Session, caller: RunRow, new: runs.NewChild, step: StepRow | None) -> RunRow | None:
+    """Return the run that worked on this call before a resume or a retry, if the new child may continue that run."""
     if step is None:
         return runs.latest_for_call(session, new.call_key) if caller.resumes else None
     earlier = runs.find(session, step.child_id) if step.child_id else None
-    # A retry asks an agent anew. Of a sub-flow, as of any step with steps inside it, it repeats only what failed.
+    # A retry of an agent step starts the agent over. A retry of a sub-flow repeats only the steps that failed.
     return earlier if earlier and (earlier.kind == "flow" or earlier.parent_id != caller.id) else None
 
 
 def copy_steps(session: Session, old: RunRow, new: RunRow, from_step: str | None, failed_items: bool) -> None:
+    """Copy to the run `new` the step rows that it keeps from `old`, and reset the rows that have to run again."""
     kept = carry_over.kept_steps(runs.flow_of(session, old), runs.flow_of(session, new), from_step)
     StepRows(session, old.id).copy_to(new.id, kept)
     if failed_items:
@@ -135,5 +149,5 @@ def copy_steps(session: Session, old: RunRow, new: RunRow, from_step: str | None
     StepRows(session, new.id).reopen_under("")
 
 
-def _refusal(run: RunRow, why: str, remedy: Remedy | None = None) -> RetinueError:
+def _not_resumable(run: RunRow, why: str, remedy: Remedy | None = None) -> RetinueError:
     return RetinueError("not_resumable", f"Cannot resume '{run.id}': {why}.", remedy)

@@ -1,4 +1,4 @@
-"""The rows of one flow run's steps."""
+"""Reads and writes the step rows of a flow's run."""
 
 import hashlib
 from collections import Counter
@@ -23,17 +23,21 @@ from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
 from retinue_registry.store.tree.carry_over import KeptSteps, with_resumed
 
 ITEM = "item"
-"""The kind of an item's row. Its name is that of its `for_each`."""
+"""The `kind` of the row for one item of a `for_each`. The row has the same `name` as the `for_each`."""
 ROUND = "round"
-"""The same, for a `repeat`."""
+"""The `kind` of the row for one round of a `repeat`. The row has the same `name` as the `repeat`."""
 
 
 def key_of(name: str, indexes: Sequence[int]) -> str:
+    """Return a row's key: the step's name and the indexes of its enclosing items and rounds, as in `pay[3][0]`."""
     return name + "".join(f"[{index}]" for index in indexes)
 
 
 def call_key(row: StepRow, attempt: int | None = None, run_id: str | None = None) -> str:
-    """The key of the agent call, tool call or question of an attempt at the step, by default the latest."""
+    """Return the key that identifies the agent call, tool call or question of one attempt at a step.
+
+    The attempt defaults to the latest one, and the run to the row's own run.
+    """
     return f"{run_id or row.run_id}#{_digest(row.key)}:{attempt or row.attempts}"
 
 
@@ -45,6 +49,10 @@ class Item(NamedTuple):
 
 
 def items_of(loop: StepRow, values: Iterable[Any]) -> Iterator[Item]:
+    """Yield an `Item` for each value of a `for_each`'s list.
+
+    An item's identity depends on its value and on how many equal values come before it, but not on its index.
+    """
     repeats = Counter[bytes]()
     for index, text in enumerate(map(json_values.dumps, values)):
         repeats[value := hashlib.sha256(text.encode(errors="replace")).digest()] += 1
@@ -57,6 +65,8 @@ def _digest(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class StepRows:
+    """The step rows of one flow's run, including the rows of items and rounds."""
+
     session: Session
     run_id: str
 
@@ -64,49 +74,59 @@ class StepRows:
         return self.session.get(StepRow, (self.run_id, key))
 
     def under(self, parent_key: str, status: StepStatus | None = None, limit: int | None = None) -> Sequence[StepRow]:
-        query = select(StepRow).where(self._below(parent_key)).order_by(col(StepRow.position)).limit(limit)
+        """Return the rows directly under a step or an item, in order. An empty `parent_key` means the top level."""
+        query = select(StepRow).where(self._is_child_of(parent_key)).order_by(col(StepRow.position)).limit(limit)
         return self.session.exec(query.where(StepRow.status == status.value) if status else query).all()
 
     def running(self) -> Sequence[StepRow]:
         query = select(StepRow).where(StepRow.run_id == self.run_id, StepRow.status == StepStatus.RUNNING.value)
         return self.session.exec(query).all()
 
-    def count_parked(self, parent_key: str) -> int:
-        return self.session.exec(select(func.count()).where(self._below(parent_key), StepRow.status == PARKED)).one()
+    def count_waiting_items(self, parent_key: str) -> int:
+        """Return how many items of a `for_each` have the status `PARKED`, and so are only waiting."""
+        return self.session.exec(
+            select(func.count()).where(self._is_child_of(parent_key), StepRow.status == PARKED)
+        ).one()
 
-    def has_parked(self, parent_key: str) -> bool:
-        query = select(StepRow.position).where(self._below(parent_key), StepRow.status == PARKED)
+    def has_waiting_items(self, parent_key: str) -> bool:
+        """Return whether any item of a `for_each` has the status `PARKED`, and so is only waiting."""
+        query = select(StepRow.position).where(self._is_child_of(parent_key), StepRow.status == PARKED)
         return self.session.exec(query.limit(1)).first() is not None
 
-    def next_due(self, parent_key: str) -> StepRow | None:
-        query = select(StepRow).where(self._below(parent_key), col(StepRow.due_at).is_not(None))
+    def next_due_item(self, parent_key: str) -> StepRow | None:
+        """Return the waiting item of a `for_each` that has the earliest `due_at`, even if that time is still ahead."""
+        query = select(StepRow).where(self._is_child_of(parent_key), col(StepRow.due_at).is_not(None))
         return self.session.exec(query.order_by(col(StepRow.due_at)).limit(1)).first()
 
-    def has_begun(self) -> bool:
+    def has_rows(self) -> bool:
         return bool(self.under("", limit=1))
 
     def latest_begun(self) -> "StepRows":
-        """These rows; or, of a sub-flow that has not yet copied them, those of the run that it resumes."""
+        """Return this run's step rows. If a resumed sub-flow has not copied its rows yet, return the original run's."""
         chain = (StepRows(self.session, run_id) for run_id in reversed(with_resumed(self.session, self.run_id)))
-        return next((rows for rows in chain if rows.has_begun()), self)
+        return next((rows for rows in chain if rows.has_rows()), self)
 
     def all(self) -> Sequence[StepRow]:
         return self.session.exec(select(StepRow).where(StepRow.run_id == self.run_id)).all()
 
     def finished_or_decided(self) -> set[str]:
-        """The names of the steps that have finished, in any item, and of the switches that have taken a case."""
+        """Return the names of the steps that have finished in any item, and of the switches that have chosen a case."""
         is_finished = col(StepRow.status).in_([status.value for status in StepStatus if status.finished])
         is_decided = (col(StepRow.kind) == "switch") & col(StepRow.input).is_not(None)
         names = select(StepRow.name).where(StepRow.run_id == self.run_id, col(StepRow.kind).not_in([ITEM, ROUND]))
         return set(self.session.exec(names.where(is_finished | is_decided).distinct()))
 
     def count_started(self, parent_key: str) -> int:
-        return self.session.exec(select(func.count()).where(self._below(parent_key), StepRow.attempts > 0)).one()
+        """Return how many of the rows directly under a step have been attempted at least once."""
+        return self.session.exec(select(func.count()).where(self._is_child_of(parent_key), StepRow.attempts > 0)).one()
 
     def add(
-        self, name: str, kind: str, indexes: Sequence[int], position: int, parent: StepRow | None, scope: str
+        self, name: str, kind: str, indexes: Sequence[int], position: int, parent: StepRow | None, outer_identity: str
     ) -> StepRow:
-        """Add the row of a step or a round. `scope` is the identity of the item, round or sub-flow that it is in."""
+        """Add and return the row of a step or a round.
+
+        `outer_identity` is the identity of the item, the round or the calling step that encloses the new row.
+        """
         row = StepRow(
             run_id=self.run_id,
             key=key_of(name, indexes),
@@ -114,19 +134,23 @@ class StepRows:
             name=name,
             kind=kind,
             position=position,
-            identity=_digest(scope, name),
+            identity=_digest(outer_identity, name),
         )
         self.session.add(row)
         return row
 
     def set_items(self, loop: StepRow, items: Sequence[Item]) -> None:
-        """Give some of a `for_each`'s items their rows. Those of an earlier attempt stay, where their values have."""
+        """Write the rows for a batch of consecutive items of a `for_each`.
+
+        Keep an item's row from an earlier attempt if the item's value is unchanged, and let the item run again if it
+        had failed or was interrupted.
+        """
         by_key = {key_of(loop.key, [item.position]): item for item in items}
         indexes = range(items[0].position, items[-1].position + 1)
-        if found := self._items(loop, indexes, StepRow.key, StepRow.identity):
+        if found := self._select_items(loop, indexes, StepRow.key, StepRow.identity):
             kept = {key for key, identity in found if identity == by_key[key].identity}
             self.remove([key for key, _ in found if key not in kept])
-            self._reopen(self._among(loop, indexes), loop.not_before)
+            self._reopen(self._is_item_in(loop, indexes), loop.not_before)
             by_key = {key: item for key, item in by_key.items() if key not in kept}
         root_id = self.session.get_one(RunRow, self.run_id).root_id
         shared = {"run_id": self.run_id, "parent_key": loop.key, "name": loop.name, "kind": ITEM}
@@ -137,23 +161,31 @@ class StepRows:
         inserts.append_all(self.session, StepRow, rows)
 
     def remove_items_from(self, loop: StepRow, index: int) -> bool:
-        """Remove a batch of the items that an earlier, longer list had from this index on. True if any were."""
-        beyond = [key for [key] in self._items(loop, range(index, LIST_ITEMS), StepRow.key)]
+        """Remove one batch of a loop's items or rounds at `index` or later, which an earlier attempt left behind.
+
+        Return whether any rows were removed, so that the caller can repeat the call until none are left.
+        """
+        beyond = [key for [key] in self._select_items(loop, range(index, LIST_ITEMS), StepRow.key)]
         self.remove(beyond)
         return bool(beyond)
 
     def item_results(self, loop: StepRow) -> Iterator[tuple[int, Text | None, RunError | None]]:
-        """Each item's index, output and error, in order."""
+        """Yield the index, the output and the error of each item of a `for_each`, in order."""
         for start in range(0, loop.total or 0, BATCH):
-            found = self._items(loop, range(start, start + BATCH), StepRow.position, StepRow.output, StepRow.error)
+            found = self._select_items(
+                loop, range(start, start + BATCH), StepRow.position, StepRow.output, StepRow.error
+            )
             yield from sorted(found, key=itemgetter(0))
 
     def reopen_under(self, parent_key: str, not_before: datetime | None = None) -> None:
-        """Let what failed or was interrupted directly under a step start afresh. Deeper rows follow later."""
-        self._reopen(self._below(parent_key), not_before)
+        """Reset the failed and interrupted rows directly under a step, so that they run again.
+
+        Rows further down are reset later, when the flow starts their parent again.
+        """
+        self._reopen(self._is_child_of(parent_key), not_before)
 
     def remove(self, keys: Sequence[str]) -> None:
-        """Remove these rows, and all under them."""
+        """Delete the rows with these keys, and all the rows nested under them."""
         for batch in batches(keys):
             inside = select(StepRow.key).where(StepRow.run_id == self.run_id, col(StepRow.parent_key).in_(batch))
             self.remove(self.session.exec(inside).all())
@@ -161,7 +193,7 @@ class StepRows:
             self.session.connection().execute(by_key, [{"removed": key} for key in batch])
 
     def copy_to(self, run_id: str, kept: KeptSteps) -> None:
-        """Copy the kept steps' rows to a run that resumes this one."""
+        """Copy the rows of the steps in `kept` to the run `run_id`, which resumes this run."""
         changed = {"run_id": literal(run_id), "status": kept.status_of_copy, "not_before": null(), "due_at": null()}
         columns = class_mapper(StepRow).local_table.columns
         copies = sqlalchemy.select(*(changed.get(column.name, column) for column in columns))
@@ -169,7 +201,7 @@ class StepRows:
         self.session.exec(insert(StepRow).from_select(list(columns), copies))
 
     def reopen_failed_items(self) -> None:
-        """In a resume's copy: let the failed items run again, and what comes after them."""
+        """Change a resume's copied rows so that the failed items, and the steps after their loops, run again."""
         reopened, dropped = self.after_failed_items()
         for batch in batches(reopened):
             finished = update(StepRow).where(col(StepRow.run_id) == self.run_id, col(StepRow.key).in_(batch))
@@ -177,21 +209,25 @@ class StepRows:
         self.remove(sorted(dropped))
 
     def after_failed_items(self) -> tuple[set[str], set[str]]:
-        """The keys of the steps that have a failed item somewhere inside, and of those that follow one of these."""
+        """Return two sets of keys: the rows that contain a failed item at any depth, and the rows that follow those.
+
+        Other branches of a `parallel` and other items of a `for_each` do not count as following.
+        """
         reopened, dropped = set[str](), set[str]()
-        for key in self._with_failed_items():
+        for key in self._keys_with_failed_items():
             while key not in reopened and (row := self.get(key)):
                 reopened.add(key)
                 parent = self.get(key := row.parent_key)
                 if parent is None or parent.kind not in ("parallel", "for_each"):
-                    later = select(StepRow.key).where(self._below(key), StepRow.position > row.position)
+                    later = select(StepRow.key).where(self._is_child_of(key), StepRow.position > row.position)
                     dropped.update(self.session.exec(later))
         return reopened, dropped
 
     def has_failed_items(self) -> bool:
-        return next(self._with_failed_items(), None) is not None
+        return next(self._keys_with_failed_items(), None) is not None
 
-    def _with_failed_items(self) -> Iterator[str]:
+    def _keys_with_failed_items(self) -> Iterator[str]:
+        """Yield the key of each `for_each` that has a failed item, and of each step whose sub-flow has one."""
         of_run = col(StepRow.run_id) == self.run_id
         has_failed = (col(StepRow.kind) == ITEM) & col(StepRow.error).is_not(None)
         yield from self.session.exec(select(StepRow.parent_key).where(of_run, has_failed).distinct()).all()
@@ -205,17 +241,18 @@ class StepRows:
             reopening = update(StepRow).where(which, col(StepRow.status) == status.value)
             self.session.exec(reopening.values(status=StepStatus.WAITING.value, retries_used=0, not_before=not_before))
 
-    def _items(self, loop: StepRow, indexes: range, *columns: Any) -> Sequence[Any]:
-        """Up to a batch of the items with these indexes.
+    def _select_items(self, loop: StepRow, indexes: range, *columns: Any) -> Sequence[Any]:
+        """Return the given columns for at most one batch of the loop's items whose indexes are in the range.
 
-        Each status has a query of its own. For a list of them, or of keys, PostgreSQL may scan a new run's every row.
+        The query is a union with one part for each status. Given a list of statuses or of keys, PostgreSQL may scan
+        every row of a new run.
         """
-        query = sqlalchemy.select(*columns).where(self._among(loop, indexes))
+        query = sqlalchemy.select(*columns).where(self._is_item_in(loop, indexes))
         of_any_status = union_all(*(query.where(col(StepRow.status) == status.value) for status in StepStatus))
         return self.session.connection().execute(of_any_status.limit(BATCH)).all()
 
-    def _among(self, loop: StepRow, indexes: range) -> ColumnElement[bool]:
-        return self._below(loop.key) & col(StepRow.position).between(indexes.start, indexes.stop - 1)
+    def _is_item_in(self, loop: StepRow, indexes: range) -> ColumnElement[bool]:
+        return self._is_child_of(loop.key) & col(StepRow.position).between(indexes.start, indexes.stop - 1)
 
-    def _below(self, parent_key: str) -> ColumnElement[bool]:
+    def _is_child_of(self, parent_key: str) -> ColumnElement[bool]:
         return (col(StepRow.run_id) == self.run_id) & (col(StepRow.parent_key) == parent_key)

@@ -1,7 +1,7 @@
-"""What a resume carries over from the run that it resumes. `runs.resuming` copies these into the new tree.
+"""Decides what a resume keeps from the run that it resumes. `runs.resuming` copies those things into the new tree.
 
-Finished calls need no copy. A call keeps its key through a resume, so the new run finds its result, its callee and
-its decision under that key. A callee that had not completed is resumed in its turn, when it is called again.
+Finished calls need no copy. A call keeps its key through a resume, so the new run finds the call's result, child run
+and approval under that key. A child run that had not completed is itself resumed when it is called again.
 """
 
 from collections.abc import Sequence
@@ -21,16 +21,17 @@ from retinue_registry.store.sql.tables import ApprovalRow, MessageRow, RunRow, S
 from retinue_registry.store.tree import ledger, views
 from retinue_registry.store.tree.run_state import RunState
 
-# After these failures the transcript may end with an unusable response, which the resume asks for again.
+# After these failures the transcript may end with an unusable response, so a resume drops it and asks the model again.
 _BAD_LAST_RESPONSE = ("model_error", "output_invalid")
 
 
 def keeps_child(child: RunRow) -> bool:
-    """Whether a callee's run also answers the call for a resume of its caller."""
+    """Return whether a resume of the caller reuses this child run's result, and does not make the call again."""
     return child.status == RunStatus.COMPLETED
 
 
 def was_interrupted(state: RunState, outcome: Outcome) -> bool:
+    """Return whether a run with this outcome was stopped from outside: by a spent budget or quota, or by a caller."""
     is_spent = outcome.code in ("run_budget_exceeded", "quota_exceeded")
     return is_spent or (outcome.status is RunStatus.CANCELLED and any(above.stop for above in state.ancestors))
 
@@ -41,34 +42,39 @@ def has_interrupted_callee(session: Session, run: RunRow) -> bool:
 
 
 def keeps_approval(approval: ApprovalRow) -> bool:
-    """Whether an approval also holds for a resume of the run that asked."""
+    """Return whether an approval still holds in a resume of the run that asked for it, as a decided approval does."""
     return approval.decision is not None
 
 
 def copy_spend(session: Session, old: RunState, new: TreeRow) -> None:
+    """Start the new tree's counts of runs, tokens, cost and time at what the old tree had used."""
     new.runs, new.tokens, new.cost = old.tree.runs, old.tree.tokens, old.tree.cost
     new.usage_before = views.usage_of_tree(session, old.tree)
     new.time_before = ledger.time_used(old.tree, old.run, old.run.ended_at)
 
 
 def copy_recording(session: Session, old: RunState, new: TreeRow) -> None:
-    """A fork's resume is a fork, and a trial's reads the same recording."""
+    """Give the new tree the old tree's fork origin, recorded MCP tools and files.
+
+    So a resumed fork is still a fork. A resumed trial reads the same recording, and the recorded calls that the old
+    trial took but never answered become available again.
+    """
     new.sqlmodel_update(old.tree.model_dump(include={"forked_from", "forked_at_turn", "mcp_tools", "files"}))
     if old.run.is_trial:
         recorded_calls.give_back_unanswered(session, old.tree)
 
 
-def go_on_from(session: Session, old: RunRow, new: RunRow) -> None:
-    """Link a new run to the one that it resumes, and give it that one's finished turns."""
+def continue_from(session: Session, old: RunRow, new: RunRow) -> None:
+    """Link the run `new` to the run `old` that it resumes, and give the new run the old run's finished turns."""
     new.resumes = old.id
     if old.input_sent:
         new.head, new.input_sent = _transcript_head(session, old), True
     elif old.parent_id is None and old.conversation is None:
-        new.head = old.head  # The history that its start gave.
+        new.head = old.head  # Keep the earlier messages that the run was started with.
 
 
 def with_resumed(session: Session, run_id: str) -> list[str]:
-    """The ids of the runs that this one resumes, oldest first, and then its own."""
+    """Return the ids of the chain of runs that this run resumes, oldest first, followed by this run's own id."""
     run_ids = [run_id]
     while (run := session.get(RunRow, run_ids[0])) and run.resumes:
         run_ids.insert(0, run.resumes)
@@ -76,13 +82,16 @@ def with_resumed(session: Session, run_id: str) -> list[str]:
 
 
 def reruns_failed_items(session: Session, tree: TreeRow, *, since: TreeRow) -> bool:
-    """Whether any resume after `since` asked for that. One may have been stopped before it reached a sub-flow."""
+    """Return whether any resume after the tree `since`, up to `tree`, asked to run the failed items again.
+
+    Earlier resumes count too, because one may have been stopped before it reached the sub-flow with the failed items.
+    """
     root_ids = takewhile(lambda root_id: root_id != since.root_id, reversed(with_resumed(session, tree.root_id)))
     return any(later.reruns_failed_items for root_id in root_ids if (later := session.get(TreeRow, root_id)))
 
 
 def members_of(session: Session, top: RunRow) -> list[RunRow]:
-    """A run, those that it resumes, and all under them, oldest first."""
+    """Return the run `top`, the runs that it resumes, and all their descendants, oldest first."""
     found = [run for run_id in with_resumed(session, top.id) if (run := session.get(RunRow, run_id))]
     level = found
     while level := [
@@ -95,7 +104,7 @@ def members_of(session: Session, top: RunRow) -> list[RunRow]:
 
 
 def _transcript_head(session: Session, run: RunRow) -> str | None:
-    """The id of the message from which a resume of an agent's run goes on."""
+    """Return the id of the last message that a resume of this agent's run keeps."""
     last = session.get(MessageRow, run.head) if run.head else None
     if last and last.is_response and run.outcome and run.outcome.code in _BAD_LAST_RESPONSE:
         return last.parent_id
@@ -104,24 +113,27 @@ def _transcript_head(session: Session, run: RunRow) -> str | None:
 
 @dataclass(frozen=True)
 class InheritedTask:
+    """A background task that a run takes over from a run that it resumes or was forked from."""
+
     run: RunRow
-    """The latest that worked on it."""
+    """The latest run that worked on the task."""
     continues: str | None
-    """The run whose conversation that one went on with."""
+    """The id of the earlier run whose conversation `run` continued, if there is one."""
     restarts: bool
+    """True if `run` did not finish or was interrupted, so that the task has to start again."""
 
 
 def background_tasks(session: Session, state: RunState) -> list[InheritedTask]:
-    """The tasks that a run inherits from those that it resumes or forks. Those that were cut short start again."""
-    return _inherited(session, state, with_resumed(session, state.run.resumes) if state.run.resumes else [])
+    """Return the background tasks that a run inherits from the runs that it resumes or was forked from."""
+    return _inherited_tasks(session, state, with_resumed(session, state.run.resumes) if state.run.resumes else [])
 
 
 def tasks_after(session: Session, state: RunState) -> list[InheritedTask]:
-    """Those that a resume of this run would inherit."""
-    return _inherited(session, state, with_resumed(session, state.run.id))
+    """Return the background tasks that a resume of this run would inherit."""
+    return _inherited_tasks(session, state, with_resumed(session, state.run.id))
 
 
-def _inherited(session: Session, state: RunState, resumed: list[str]) -> list[InheritedTask]:
+def _inherited_tasks(session: Session, state: RunState, resumed: list[str]) -> list[InheritedTask]:
     tasks, forked = dict[int, InheritedTask](), [] if state.run.parent_id else _tasks_before_fork(session, state.tree)
     for child in [*forked, *_tasks_of(session, resumed)]:
         assert child.task
@@ -133,6 +145,7 @@ def _inherited(session: Session, state: RunState, resumed: list[str]) -> list[In
 
 
 def _tasks_before_fork(session: Session, tree: TreeRow) -> list[RunRow]:
+    """Return the runs of the background tasks that a fork's original had started before the turn of the fork."""
     if tree.forked_from is None:
         return []
     original = session.get(TreeRow, tree.forked_from)
@@ -150,15 +163,19 @@ def _tasks_of(session: Session, run_ids: list[str]) -> Sequence[RunRow]:
 
 @dataclass(frozen=True)
 class KeptSteps:
-    """The steps of a flow whose rows a resume keeps, by name."""
+    """The names of the steps whose rows a resume of a flow keeps."""
 
     names: set[str]
     reopened: set[str]
-    """Steps that are kept but run again, because a step inside them has to."""
+    """The names of the steps that keep their rows but run again, because a step inside them has to run."""
 
     @property
     def status_of_copy(self) -> ColumnElement[str]:
-        """The status of a row's copy. A cancelled step starts afresh when the flow reaches it."""
+        """The SQL expression for the status that a row gets when it is copied to the resume.
+
+        Finished and unstarted rows keep their status, unless a finished row's step is reopened. Every other row becomes
+        `cancelled`, which makes its step run again when the flow reaches it.
+        """
         status = col(StepRow.status)
         finished = status.in_([one.value for one in StepStatus if one.finished]) & col(StepRow.name).not_in(
             self.reopened
@@ -167,35 +184,42 @@ class KeptSteps:
 
 
 def kept_steps(old: FlowDefinition, new: FlowDefinition, from_step: str | None) -> KeptSteps:
-    """A step is kept if both versions have it in the same place, and it comes before `from_step`."""
+    """Return the steps whose rows a resume keeps, when it moves from the flow `old` to the flow `new`.
 
-    def place(located: LocatedStep[FlowStep]) -> list[tuple[str, str]]:
+    A step is kept if its name, its kind and its enclosing steps are the same in both versions, unless it is `from_step`
+    or comes after `from_step`.
+    """
+
+    def nesting(located: LocatedStep[FlowStep]) -> list[tuple[str, str]]:
         return [(step.name, step.kind) for step in [*located.enclosing, located.step]]
 
-    old_places = [place(located) for located in old.walk()]
-    names = {located.step.name for located in new.walk() if place(located) in old_places}
-    # A step that is new also runs in the items, and beside the branches, that had finished.
+    old_nestings = [nesting(located) for located in old.walk()]
+    names = {located.step.name for located in new.walk() if nesting(located) in old_nestings}
+    # A step that the new version adds must run even in finished items and branches, so its enclosing steps reopen.
     reopened = {outer.name for located in new.walk() if located.step.name not in names for outer in located.enclosing}
     if from_step is not None:
         start = _find_step(new, from_step)
         reopened |= {step.name for step in start.enclosing}
-        names -= _from_here_on(new, start)
+        names -= _names_from_step(new, start)
     return KeptSteps(names, reopened)
 
 
 def _find_step(flow: FlowDefinition, name: str) -> LocatedStep[FlowStep]:
     by_name = {located.step.name: located for located in flow.walk()}
     if name not in by_name:
-        fix = did_you_mean(name, by_name) or f" Its steps are: {', '.join(by_name)}."
+        fix = did_you_mean(name, by_name) or f" The flow's steps are: {', '.join(by_name)}."
         raise RetinueError("unknown_step", f"'{flow.name}' has no step named '{name}'.{fix}")
     return by_name[name]
 
 
-def _from_here_on(flow: FlowDefinition, start: LocatedStep[FlowStep]) -> set[str]:
-    """The names of a step, of those in it and of those after it. Other branches are not after it."""
+def _names_from_step(flow: FlowDefinition, start: LocatedStep[FlowStep]) -> set[str]:
+    """Return the names of the step `start`, the steps inside it and the steps after it.
+
+    Steps in another branch of the same `parallel` or `switch` do not count as coming after it.
+    """
     steps = list(flow.walk())
     return {
         located.step.name
         for located in steps[[located.path for located in steps].index(start.path) :]
-        if located.path.startswith(start.path) or not located.runs_beside(start)
+        if located.path.startswith(start.path) or not located.is_in_other_branch_than(start)
     }

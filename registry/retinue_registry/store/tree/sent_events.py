@@ -1,7 +1,8 @@
-"""Events from outside, and the steps that wait for them.
+"""Events that are sent from outside, and the `wait_for` steps that wait for them.
 
-A sender holds its key's lock, and a step that looks for events shares it. So either the sender finds the wait, or the
-step finds the event. A sender locks no tree: it only flags the waits, and each run's next pass does the rest.
+A sender takes an exclusive lock on the event's key, and a step that looks for events takes a shared lock on that key.
+So either the sender finds the wait, or the step finds the event. A sender locks no tree. It only flags the waits, by
+setting their `sent_at`, and each flow takes the event in its next advance.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,10 @@ _IS_FLAGGED = col(EventWaitRow.sent_at).is_not(None)
 
 
 def send(session: Session, event: NewEvent, data: str) -> tuple[SentEvent, list[str]]:
-    """Returns what became of it, and the ids of some of the runs that have to be woken."""
+    """Store an event, unless it is a duplicate, and flag the steps that wait for its key.
+
+    Return the receipt for the sender, and the ids of up to 20 runs to wake. The sweeper wakes any other runs.
+    """
     tenant, digest, id_digest = event.tenant or "", digests.of(session, event.key), digests.of(session, event.id)
     named_locks.take(session.connection(), _lock_name(tenant, digest))
     row = {"tenant": tenant, "key_digest": digest, "id_digest": id_digest or None, "data": data, "sent_at": now()}
@@ -39,16 +43,20 @@ def send(session: Session, event: NewEvent, data: str) -> tuple[SentEvent, list[
 
 @dataclass(frozen=True)
 class Wait:
-    """One `wait_for`, under its tree's lock."""
+    """The wait of one `wait_for` step for an event with this key. The caller holds the tree's lock."""
 
     session: Session
     run: RunRow
     step: StepRow
     key: str
 
-    def begin(self) -> None:
-        """A step that a resume interrupted keeps its `last_event_id`, so it has waited all along."""
-        digest = self._locked_digest()
+    def start(self) -> None:
+        """Register the wait, so that senders find it, and remember the id of the newest event with its key.
+
+        A resumed step keeps its earlier `last_event_id`, so the step gets the events that were sent while its run was
+        stopped.
+        """
+        digest = self._lock_key()
         if self.step.last_event_id is None:
             newest = select(func.max(SentEventRow.id)).filter_by(key_digest=digest, tenant=self.run.tenant)
             self.step.last_event_id = self.session.exec(newest).one() or 0
@@ -67,17 +75,23 @@ class Wait:
         )
 
     def next_event(self, first_run_id: str) -> SentEventRow | None:
-        """The oldest event that came while the step waited, or came before and is new to its run."""
+        """Return the oldest event that the step may take, or `None` if there is none from before the step's timeout.
+
+        The step may take any event that was sent while it waited. It may take an earlier event only if that has not
+        expired, and no step of the same tree or its resumes has taken it. `first_run_id` is the id of the tree's root
+        before any resume.
+        """
         is_taken = exists().where(
             col(TakenEventRow.event_id) == SentEventRow.id, col(TakenEventRow.first_run_id) == first_run_id
         )
         is_kept = col(SentEventRow.sent_at) > now() - EVENT_RETENTION
-        query = select(SentEventRow).filter_by(key_digest=self._locked_digest(), tenant=self.run.tenant)
+        query = select(SentEventRow).filter_by(key_digest=self._lock_key(), tenant=self.run.tenant)
         query = query.where((col(SentEventRow.id) > self.step.last_event_id) | (is_kept & ~is_taken))
         found = self.session.exec(query.order_by(col(SentEventRow.id)).limit(1)).first()
         return None if found and self.step.wakes_at and found.sent_at > self.step.wakes_at else found
 
     def take(self, event: SentEventRow, first_run_id: str) -> None:
+        """Record that the tree whose first root is `first_run_id` has taken the event, and end the wait."""
         inserts.insert_if_absent(self.session, TakenEventRow, event_id=event.id, first_run_id=first_run_id)
         pauses.ask_for_another_pass(self.run)
         self.end()
@@ -86,14 +100,15 @@ class Wait:
         self.step.last_event_id = None
         self.session.connection().execute(delete(EventWaitRow).filter_by(run_id=self.run.id, step_key=self.step.key))
 
-    def _locked_digest(self) -> str:
+    def _lock_key(self) -> str:
+        """Take the shared lock on the event's key, and return the key's digest."""
         digest = digests.of(self.session, self.key)
         named_locks.take(self.session.connection(), _lock_name(self.run.tenant, digest), shared=True)
         return digest
 
 
-def unflag(session: Session, run: RunRow) -> list[str]:
-    """The keys of a batch of the run's steps for which an event has been sent."""
+def take_flags(session: Session, run: RunRow) -> list[str]:
+    """Clear the flags on one batch of the run's waits for which an event was sent, and return those steps' keys."""
     query = select(EventWaitRow).where(_IS_FLAGGED).filter_by(task_queue=run.task_queue, run_id=run.id)
     waits = session.exec(query.limit(BATCH)).all()
     for wait in waits:
@@ -105,19 +120,20 @@ def unflag(session: Session, run: RunRow) -> list[str]:
 
 
 def flagged_runs(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
+    """Return a page of the ids of the task queue's runs that have not yet noticed an event that was sent to them."""
     query = select(EventWaitRow.run_id).where(_IS_FLAGGED, EventWaitRow.task_queue == task_queue).distinct()
     return list(session.exec(query.where(EventWaitRow.run_id > after_id).order_by(EventWaitRow.run_id).limit(limit)))
 
 
 def time_out(session: Session, wait: EventWait) -> None:
-    """End a wait's time early, for the test kit."""
+    """Make a waiting step time out now. The test kit uses this function to skip the wait."""
     run = run_state.lock(session, wait.run_id).run
     session.get_one(StepRow, (run.id, wait.step)).wakes_at = now()
     pauses.wake_step(session, run, wait.step)
 
 
 def is_at_rest(session: Session, run_id: str) -> bool:
-    """Whether a flow only waits, and no event is on its way to any run. For the test kit."""
+    """Return whether the flow only waits, and all runs have noticed the events sent to them. The test kit uses this."""
     is_idle = run_state.read(session, run_id).run.is_idle
     return is_idle and session.exec(select(EventWaitRow.id).where(_IS_FLAGGED).limit(1)).first() is None
 
@@ -127,7 +143,7 @@ def end_waits(session: Session, run_id: str) -> None:
 
 
 def waits(session: Session, key: str | None, tenant: str | None, after: int, limit: int) -> list[EventWait]:
-    """Oldest first."""
+    """Return a page of the steps that wait for events, oldest first, starting after the wait whose id is `after`."""
     query = select(EventWaitRow, RunRow.name).join(RunRow, col(RunRow.id) == EventWaitRow.run_id)
     if key is not None:
         query = query.where(EventWaitRow.key_digest == digests.of(session, key.strip()))
@@ -142,7 +158,10 @@ def waits(session: Session, key: str | None, tenant: str | None, after: int, lim
 
 
 def expired(session: Session, at: datetime) -> Sequence[int | None]:
-    """A batch of the events past their time. One that a waiting step has yet to take stays."""
+    """Return the ids of one batch of events that have expired by the time `at`.
+
+    An event is left out while a step that was waiting when the event was sent has yet to take it.
+    """
     is_awaited = exists().where(
         col(EventWaitRow.key_digest) == SentEventRow.key_digest,
         col(EventWaitRow.tenant) == SentEventRow.tenant,

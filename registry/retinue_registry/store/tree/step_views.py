@@ -1,4 +1,4 @@
-"""A flow's rows, read back as the `Step` trees that users see."""
+"""Turns a flow's step rows into the trees of `Step` objects that users see."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,15 +16,15 @@ from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
 
 _LEAF_KINDS = [step_class.kind for step_class in get_args(LeafStep)]
 _FIELDS = ("key", "parent_key", "position", "kind", "status", "attempts", "output", "error", "child_id", "total")
-_BEGUN = [*(status.value for status in StepStatus if status is not StepStatus.WAITING), PARKED]
+_STARTED = [*(status.value for status in StepStatus if status is not StepStatus.WAITING), PARKED]
 _SHOWN_INPUT = case((col(StepRow.kind).in_(["switch", "wait_for"]), StepRow.input)).label("input")
 _FINISHED = [status.value for status in StepStatus if status.finished]
 
 
 def count_by_name(session: Session, run: RunRow) -> list[tuple[str, StepStatus, int]]:
-    """How many of the items and rounds have each step in each status."""
+    """Return a step's name, a status and a count of rows, for each step that has started, over all items and rounds."""
     name, status = col(StepRow.name), col(StepRow.status)
-    query = select(name, status, func.count()).where(col(StepRow.run_id) == run.id, status.in_(_BEGUN))
+    query = select(name, status, func.count()).where(col(StepRow.run_id) == run.id, status.in_(_STARTED))
     counts = session.connection().execute(
         query.where(col(StepRow.kind).in_(STEP_CLASSES)).group_by(name, status).order_by(status)
     )
@@ -32,26 +32,33 @@ def count_by_name(session: Session, run: RunRow) -> list[tuple[str, StepStatus, 
 
 
 def _shown_status(stored: str, run: RunRow) -> StepStatus:
+    """Return the status that users see for a row. A row that was still open when its run ended shows as cancelled."""
     if stored in (PARKED, StepStatus.RUNNING):
         return StepStatus.CANCELLED if run.outcome else StepStatus.RUNNING
     return StepStatus(stored)
 
 
 class StepViews:
+    """Loads the started steps of a flow's run for display.
+
+    If a `for_each` has more than `most_items` items, its finished items are only counted, and at most `most_items` of
+    the other items are loaded.
+    """
+
     def __init__(self, session: Session, run: RunRow, most_items: int | None) -> None:
-        """Of a `for_each` with more than `most_items`, only that many unfinished items are loaded."""
         self.finished_items: dict[str, int] = {}
-        """For each `for_each` whose finished items are left out: their number."""
+        """The number of finished items that were left out, by the key of their `for_each`."""
         self._session = session
         self._run = run
         self._of_run = col(StepRow.run_id) == run.id
-        self._rows = self._select(_BEGUN) if most_items is None else self._select_some(most_items)
+        self._rows = self._select(_STARTED) if most_items is None else self._select_shortened(most_items)
 
     @property
     def child_ids(self) -> list[str]:
         return [row.child_id for row in self._rows if row.child_id]
 
     def top_level(self) -> tuple[Step, ...]:
+        """Return the flow's top-level steps, each with the steps and items nested in it."""
         children = defaultdict(list)
         for row in sorted(self._rows, key=attrgetter("position")):
             children[row.parent_key].append(row)
@@ -76,12 +83,15 @@ class StepViews:
 
         return tuple(map(view, children[""]))
 
-    def _select_some(self, most_items: int) -> list[Row[Any]]:
+    def _select_shortened(self, most_items: int) -> list[Row[Any]]:
+        """Load the rows level by level, and shorten each loop that has more than `most_items` items."""
         rows, parents = [], [""]
         while parents:
-            level = [row for batch in batches(parents) for row in self._select(_BEGUN, batch)]
+            level = [row for batch in batches(parents) for row in self._select(_STARTED, batch)]
             for loop in [row for row in level if (row.total or 0) > most_items]:
-                level += self._select([status for status in _BEGUN if status not in _FINISHED], [loop.key], most_items)
+                level += self._select(
+                    [status for status in _STARTED if status not in _FINISHED], [loop.key], most_items
+                )
                 finished = select(func.count()).where(self._of_run, col(StepRow.parent_key) == loop.key)
                 count = self._session.scalar(finished.where(col(StepRow.status).in_(_FINISHED)))
                 self.finished_items[loop.key] = count or 0
@@ -96,7 +106,8 @@ class StepViews:
             self._of_run
         )
         query = query.where(col(StepRow.status).in_(statuses))
-        if limit is not None:  # By the alphabet, failed items come before parked and running ones.
+        if limit is not None:
+            # Sorting by the status's name puts `failed` before `parked` and `running`, so failures are shown first.
             query = query.order_by(col(StepRow.status), col(StepRow.position)).limit(limit)
         return list(
             self._session.connection().execute(query.where(col(StepRow.parent_key).in_(parents)) if parents else query)

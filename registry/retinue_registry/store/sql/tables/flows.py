@@ -1,4 +1,4 @@
-"""The tables of flows' steps, and of the events that they wait for."""
+"""The tables for the steps of flows, and for the events that steps wait for."""
 
 from datetime import datetime
 from typing import Any
@@ -12,10 +12,11 @@ from retinue_registry.store.sql.tables.base import Table, index_where
 
 
 class StepRow(Table, table=True):
-    """A step of a flow's run, an item of a `for_each` or a round of a `repeat`. They are the flow's whole state."""
+    """A step of a flow's run, an item of a `for_each` or a round of a `repeat`. These rows are a flow's whole state."""
 
     __tablename__ = "retinue_steps"
-    # PostgreSQL takes a new run to have few rows. If this began with run_id, it could scan it to find one key.
+    # These indexes must not start with run_id. PostgreSQL assumes that a new run has few rows, so it could then scan
+    # all of the run's entries in one of them to find a single key.
     __table_args__ = (
         Index("retinue_steps_children", "parent_key", "run_id", "status", "position"),
         index_where("retinue_steps_due", "due_at IS NOT NULL", "parent_key", "run_id", "due_at"),
@@ -23,44 +24,47 @@ class StepRow(Table, table=True):
 
     run_id: str = Field(primary_key=True)
     key: str = Field(primary_key=True)
-    """The step's name, and the index of each item that it is in or that it is."""
+    """The step's name and the indexes of its enclosing items and rounds, as in `pay[3]`. An item adds its own index."""
     parent_key: str
-    """The key of the step or item that contains this one. Empty for a top-level step."""
+    """The key of the step or item that contains this row. The key is empty for a top-level step."""
     name: str
     kind: str
     position: int
     identity: str = content_column()
     """An id that stays the same through retries and resumes, and follows an item's value rather than its index."""
     status: str = StepStatus.WAITING.value
-    """A `StepStatus`, or `PARKED`."""
+    """The value of a `StepStatus`, or `PARKED`. The status `waiting` means that the step has yet to start."""
     attempts: int = 0
     retries_used: int = 0
     not_before: datetime | None = time_column(default=None)
     input: Text | None = content_column(Text, default=None)
-    """What the step's expressions gave: its input, arguments, question, time, key or case. Or an item's value."""
+    """The step's evaluated input, arguments, question, sleep time, event key or chosen case, or an item's value."""
     output: Text | None = content_column(Text, default=None)
     """The step's output, as JSON."""
     error: RunError | None = content_column(RunError, default=None)
     extra_fields: dict[str, Any] = content_column(default_factory=dict)
-    """What expressions can read of the step, beside its output and status. Or an open `wait_for`'s check."""
+    """The fields that expressions can read besides the output and status.
+
+    While a `wait_for` is open, this column holds the result of checking an event against `data_schema`.
+    """
     child_id: str | None = None
-    """The step's latest run. After a resume, that is the one to go on from."""
+    """The id of the latest child run that the step started. A resume of the step continues from that run."""
     total: int | None = None
     """The number of a `for_each`'s items, or of a `repeat`'s rounds so far."""
     wakes_at: datetime | None = time_column(default=None)
-    """The end of a `sleep`, or of a `wait_for`'s timeout."""
+    """The time at which a `sleep` ends, or a `wait_for` times out."""
     last_event_id: int | None = Field(default=None, sa_type=BigInteger)
-    """The newest event with a `wait_for`'s key when it began to wait."""
+    """The id of the newest event that had a `wait_for`'s key when the step started to wait."""
     due_at: datetime | None = time_column(default=None)
-    """When a parked item has to be looked at again. Other rows have none."""
+    """The time at which an item with the status `PARKED` has to be advanced again. Other rows have `None`."""
 
 
 PARKED = "parked"
-"""The status of a running item that has given up its place, and that a pass leaves alone until it is due."""
+"""The status of an item that only waits, in a `for_each` with `max_waiting`. Advances skip the item until it is due."""
 
 
 class SentEventRow(Table, table=True):
-    """An event from outside. Those with one key get their ids in the order of their commits."""
+    """An event that was sent from outside. Events with the same key get their ids in the order of their commits."""
 
     __tablename__ = "retinue_sent_events"
     __table_args__ = (
@@ -74,12 +78,12 @@ class SentEventRow(Table, table=True):
     key_digest: str
     id_digest: str | None = None
     data: str = content_column()
-    """As JSON."""
+    """The event's data, as JSON."""
     sent_at: datetime = time_column(index=True)
 
 
 class TakenEventRow(Table, table=True):
-    """An event that a root, with its sub-flows and its resumes, has taken."""
+    """Records that a tree has taken an event. A root, its sub-flows and its resumes all share one `first_run_id`."""
 
     __tablename__ = "retinue_taken_events"
 
@@ -109,4 +113,4 @@ class EventWaitRow(Table, table=True):
     since: datetime = time_column()
     times_out_at: datetime | None = time_column(default=None)
     sent_at: datetime | None = time_column(default=None)
-    """Set from when an event is sent until the run has noticed that."""
+    """The time at which an event was sent for this wait. The flow clears the column when it notices the event."""

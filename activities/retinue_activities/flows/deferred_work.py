@@ -1,0 +1,40 @@
+"""Slow work for a step is deferred until an advance has committed, so that the work does not hold the tree's lock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sqlmodel import Session
+
+from retinue_activities.runtime import current_run
+from retinue_activities.runtime.failures import halt
+from retinue_registry.store.runs.steps import StepRows
+from retinue_registry.store.sql.database import Database
+from retinue_registry.store.sql.tables import StepRow
+
+
+@dataclass(frozen=True)
+class DeferredWork:
+    """Slow work for one step. The work writes its result to the step's row, where the flow's next advance reads it."""
+
+    row: StepRow
+    """The step's row, as it was when the work was deferred."""
+
+    async def run(self, database: Database) -> None:
+        raise NotImplementedError
+
+    async def _update_row(self, database: Database, update: Callable[[StepRows, StepRow], object]) -> object:
+        """Call `update` on the step's row under the tree's lock, and return its result.
+
+        If the step's status or attempt has changed since the work was deferred, do nothing and return `None`. That
+        happens when an activity attempt keeps running after Temporal has timed it out.
+        """
+
+        def update_unless_stale(session: Session) -> object:
+            if outcome := current_run.lock(session).stop_reason:
+                raise halt(outcome)
+            steps = StepRows(session, self.row.run_id)
+            row = steps.get(self.row.key)
+            is_unchanged = row and (row.status, row.attempts) == (self.row.status, self.row.attempts)
+            return update(steps, row) if row and is_unchanged else None
+
+        return await database.write(update_unless_stale)
