@@ -1,4 +1,4 @@
-"""A resume reaches down the tree: nothing that had finished runs again."""
+"""A resume continues the unfinished runs at any depth of a tree, and repeats nothing that had finished."""
 
 import asyncio
 import random
@@ -18,19 +18,23 @@ from tests.support.waiting import eventually
 from tests.support.web import client_of
 
 
-@pytest.fixture
-def effects(world, published):
-    """What the tool `act` was given, and how often. It fails for what is in `world.failing`."""
-    effects, world.failing = Counter(), set()
+def add_act_tool(runner):
+    """Add the tool `act`, which fails for the texts in `runner.failing`. Return how often it acted on each text."""
+    effects, runner.failing = Counter(), set()
 
-    @world.app.tool
+    @runner.app.tool
     async def act(what: str):
-        if what in world.failing:
+        if what in runner.failing:
             raise ToolError("Not now.")
         effects[what] += 1
         return what
 
     return effects
+
+
+@pytest.fixture
+def effects(world, published):
+    return add_act_tool(world)
 
 
 def act(name, what, **fields):
@@ -39,7 +43,7 @@ def act(name, what, **fields):
 
 @pytest.fixture
 async def gate(world, effects):
-    """`quick` has its effect and ends. `slow` has its own, and answers only once this is set."""
+    """Add two agents that each call `act`. `quick` then ends, and `slow` answers once the returned event is set."""
     gate = asyncio.Event()
 
     async def answer(request):
@@ -65,7 +69,7 @@ async def cancelled_in_the_middle(world, name, stops=1):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("root", ["top", "flow"])
-async def test_a_callee_goes_on_from_its_last_turn_at_any_depth(world, effects, gate, mode, root):
+async def test_a_callee_continues_from_its_last_turn_at_any_depth(world, effects, gate, mode, root):
     await world.caller("middle", "quick", "slow", mode=mode)
     await world.caller("top", "middle", mode=mode)
     await world.flow("sub", act("first", "sub"), {"name": "then", "agent": "top"})
@@ -104,7 +108,7 @@ async def test_a_callee_whose_version_has_changed_starts_afresh_and_a_dry_run_sa
 
 
 @pytest.mark.slow
-async def test_a_callee_that_the_budget_stopped_goes_on_when_it_is_raised(world, effects):
+async def test_a_callee_that_the_budget_stopped_continues_when_the_budget_is_raised(world, effects):
     await world.agent("long", *(call("act", what=str(number)) for number in range(3)), report, tools=["act"])
     await world.caller("middle", "long")
     await world.caller("top", "middle")
@@ -114,8 +118,9 @@ async def test_a_callee_that_the_budget_stopped_goes_on_when_it_is_raised(world,
     assert (effects, "budget" in run.output, run.tree_usage.total_tokens) == (Counter("012"), False, 8 * TOKENS)
 
 
-@pytest.mark.slow
-async def test_failed_items_run_again_with_the_steps_after_their_loop_and_no_others(world, effects):
+@pytest.mark.database
+async def test_failed_items_run_again_with_the_steps_after_their_loop_and_no_others(flows):
+    effects = add_act_tool(flows)
     inner = each(
         "inner",
         ["{{ input }}1", "{{ input }}2"],
@@ -123,36 +128,47 @@ async def test_failed_items_run_again_with_the_steps_after_their_loop_and_no_oth
         act("b", "{{ item }} b"),
         on_error="continue",
     )
-    await world.flow("sub", inner, act("sum", "{{ input }} sum"), output="{{ steps.inner.output }}")
+    await flows.flow("sub", inner, act("sum", "{{ input }} sum"), output="{{ steps.inner.output }}")
     outer = each("outer", ["x", "y"], {"name": "call", "flow": "sub", "input": "{{ item }}"})
     both = {"name": "both", "parallel": [outer, act("beside", "beside")]}
-    await world.flow("f", act("before", "before"), both, act("after", "after"), output="{{ steps.outer.output }}")
-    world.failing.add("x2 b")
-    first = await world.run("f")
+    await flows.flow("f", act("before", "before"), both, act("after", "after"), output="{{ steps.outer.output }}")
+    flows.failing.add("x2 b")
+    first = await flows.run("f")
     assert first.output == [["x1 b", None], ["y1 b", "y2 b"]]
-    world.failing.clear()
+    flows.failing.clear()
 
-    calls = await world.app.runs.resume(first.id, failed_items=True, dry_run=True)
-    run = await world.resume(first, failed_items=True)
+    calls = await flows.app.runs.resume(first.id, failed_items=True, dry_run=True)
+    run = await flows.resume(first, failed_items=True)
 
     assert run.output == [["x1 b", "x2 b"], ["y1 b", "y2 b"]]
     assert {what for what, times in effects.items() if times > 1} == {"x sum", "after"}
     assert {one.args["what"] for one in calls} == {"x sum", "after"}
-    assert "none of its items failed" in await refused("not_resumable", world.resume(run, failed_items=True))
+    assert "none of its items failed" in await refused("not_resumable", flows.resume(run, failed_items=True))
 
 
 class RandomFlow:
-    """Builds steps of every kind inside each other. Each effect and event has a text of its own: its place."""
+    """Builds random flows that nest steps of every kind. Each effect and event has a unique text, its step's path."""
 
-    def __init__(self, seed):
-        self.random, self.numbers, self.flows = random.Random(seed), count(), {}
+    def __init__(self, seed, sleep):
+        self.random, self.numbers, self.flows, self.sleep = random.Random(seed), count(), {}, sleep
 
-    def steps(self, place, depth):
-        return [self.step(place, depth) for _ in range(2 if depth else self.random.randint(1, 2))]
+    async def save(self, runner):
+        """Save the flow `top` and its sub-flows, in a world or a `FlowHarness`."""
+        self.flows["top"] = self.steps("", 3)
+        for name, steps in self.flows.items():
+            output = [f"{{{{ steps.{step['name']}.output }}}}" for step in steps]
+            await runner.flow(name, *steps, output=output, budget={"max_runs": None})
 
-    def step(self, place, depth):
+    def stopping_points(self, effects):
+        """Return up to four numbers of effects after which to stop a run that has this many effects in all."""
+        return sorted(self.random.sample(range(effects - 1), min(4, effects - 1)))
+
+    def steps(self, path, depth):
+        return [self.step(path, depth) for _ in range(2 if depth else self.random.randint(1, 2))]
+
+    def step(self, path, depth):
         name, choice = f"s{next(self.numbers)}", self.random.choice
-        own = f"{place}/{name}"
+        own = f"{path}/{name}"
         nesting = ["group", "parallel", "for_each", "switch", "repeat", "flow"]
         match choice(nesting if depth and self.random.random() < 0.8 else ["act", "act", "agent", "sleep", "wait_for"]):
             case "act":
@@ -160,16 +176,16 @@ class RandomFlow:
             case "agent":
                 return {"name": name, "agent": choice(["by-tool", "by-background"]), "input": own}
             case "sleep":
-                return {"name": name, "steps": [{"name": f"{name}z", "sleep": "100ms"}, act(f"{name}a", own)]}
+                return {"name": name, "steps": [{"name": f"{name}z", "sleep": self.sleep}, act(f"{name}a", own)]}
             case "wait_for":
                 return {
                     "name": name,
                     "steps": [wait_for(f"{name}w", own), act(f"{name}a", f"{{{{ steps.{name}w.output }}}}")],
                 }
             case "group":
-                return {"name": name, "steps": self.steps(place, depth - 1)}
+                return {"name": name, "steps": self.steps(path, depth - 1)}
             case "parallel":
-                return {"name": name, "parallel": self.steps(place, depth - 1)}
+                return {"name": name, "parallel": self.steps(path, depth - 1)}
             case "for_each":
                 marker = echo(f"{name}p", "{{ item }}")
                 inner = self.steps(f"{{{{ steps.{name}p.output }}}}", depth - 1)
@@ -180,8 +196,8 @@ class RandomFlow:
                 return {
                     "name": name,
                     "switch": f"{{{{ {choice([1, 2])} }}}}",
-                    "cases": {1: self.steps(place, depth - 1)},
-                    "default": self.steps(place, depth - 1),
+                    "cases": {1: self.steps(path, depth - 1)},
+                    "default": self.steps(path, depth - 1),
                 }
             case "repeat":
                 inner = self.steps(f"{{{{ steps.{name}p.output }}}}", depth - 1)
@@ -197,17 +213,40 @@ class RandomFlow:
 
 
 @pytest.mark.slow
+@pytest.mark.database
 @pytest.mark.parametrize("seed", range(4))
-async def test_nested_flows_that_are_stopped_anywhere_and_resumed_do_what_a_plain_run_does(world, effects, seed):
+async def test_nested_flows_that_are_stopped_anywhere_and_resumed_do_what_a_plain_run_does(flows, clock, seed):
+    effects = add_act_tool(flows)
+    for mode in ("tool", "background"):
+        await flows.agent(f"by-{mode}", lambda input: effects.update([input]) or input)
+    await (built := RandomFlow(seed, sleep="1h")).save(flows)
+
+    async def proceed(run, until=lambda: False):
+        while not ((run := await flows.proceed(run, until)).status.ended or until()):
+            clock.advance(hours=1)
+            for wait in await flows.app.events.waits():
+                await flows.app.events.send(wait.key, wait.key, id="once", tenant=wait.tenant)
+        return run
+
+    plain, expected = await proceed(await flows.start("top", tenant="plain")), Counter(effects)
+    assert (plain.status, set(expected.values())) == ("completed", {1})
+    effects.clear()
+
+    run = await flows.start("top", tenant="stopped")
+    for after in built.stopping_points(len(expected)):
+        await flows.cancel(await proceed(run, until=lambda: effects.total() >= after))  # noqa: B023
+        run = await flows.start_resume(run)
+    run = await proceed(run)
+
+    assert (run.output, effects, bool(run.resumed_from)) == (plain.output, expected, True)
+
+
+@pytest.mark.slow
+async def test_nested_flows_and_agents_that_are_cancelled_on_a_worker_and_resumed_repeat_nothing(world, effects):
     await world.agent("actor", lambda request: call("act", what=request.input), report, tools=["act"])
     for mode in ("tool", "background"):
         await world.caller(f"by-{mode}", "actor", mode=mode)
-    built = RandomFlow(seed)
-    built.flows["top"] = built.steps("", 3)
-    for name, steps in built.flows.items():
-        await world.flow(
-            name, *steps, output=[f"{{{{ steps.{step['name']}.output }}}}" for step in steps], budget={"max_runs": None}
-        )
+    await (built := RandomFlow(0, sleep="100ms")).save(world)
 
     async def send_events():
         while True:
@@ -221,7 +260,7 @@ async def test_nested_flows_that_are_stopped_anywhere_and_resumed_do_what_a_plai
     effects.clear()
 
     handle, stops = await world.start("top", tenant="stopped"), 0
-    for after in sorted(built.random.sample(range(len(expected) - 1), min(4, len(expected) - 1))):
+    for after in built.stopping_points(len(expected)):
         await eventually(lambda: effects.total() >= after)  # noqa: B023
         await asyncio.sleep(built.random.random() / 5)
         if (await world.cancel(handle)).status == "cancelled":
@@ -232,18 +271,20 @@ async def test_nested_flows_that_are_stopped_anywhere_and_resumed_do_what_a_plai
     assert (run.output, effects, stops > 0) == (plain.output, expected, True)
 
 
-async def test_a_resume_needs_no_pin_of_a_step_that_has_finished(world, effects):
-    await world.agent("gone", "done")
-    await world.flow("f", {"name": "group", "steps": [{"name": "first", "agent": "gone@1"}, act("second", "b")]})
-    world.failing.add("b")
-    run = await world.run("f")
-    world.failing.clear()
-    await world.app.agents.delete("gone", force=True)
-    assert (await world.resume(run)).output == "b"
+@pytest.mark.database
+async def test_a_resume_needs_no_pin_of_a_step_that_has_finished(flows):
+    add_act_tool(flows)
+    await flows.agent("gone")
+    await flows.flow("f", {"name": "group", "steps": [{"name": "first", "agent": "gone@1"}, act("second", "b")]})
+    flows.failing.add("b")
+    run = await flows.run("f")
+    flows.failing.clear()
+    await flows.app.agents.delete("gone", force=True)
+    assert (await flows.resume(run)).output == "b"
 
 
 @pytest.mark.slow
-async def test_what_a_resume_was_to_do_outlasts_its_being_cancelled_at_once(make_world):
+async def test_the_options_of_a_resume_that_is_cancelled_at_once_still_apply_to_the_next_resume(make_world):
     world, failing = await make_world(worker=False), {"b"}
 
     @world.app.tool(name="act")

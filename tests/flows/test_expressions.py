@@ -1,12 +1,14 @@
 import pytest
 
+from retinue_registry.common import limits
 from retinue_registry.expressions.templates import ExpressionError, render
 
 VARIABLES = {"input": {"n": 3, "items": [{"a": 2, "ok": True}, {"a": 1}], "text": "{{ 7 * 7 }}", "big": "x" * 100_000}}
 
 
 def evaluate(template):
-    return render(template, VARIABLES, 0)
+    """Evaluate with 1 MiB of the size limit left, so that an expression which grows reaches the limit quickly."""
+    return render(template, VARIABLES, limits.EXPRESSION_BYTES - limits.MIB)
 
 
 @pytest.mark.parametrize(

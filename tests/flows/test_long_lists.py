@@ -3,19 +3,19 @@
 import pytest
 
 from retinue import ToolError
-from retinue_activities.flows import loops
+from retinue_activities.flows import item_lists
 from retinue_registry.store.runs import pruning, steps
 from retinue_registry.store.sql import batches
 from tests.support.dumps import OUTLIVE_PRUNING, dump
 from tests.support.processes import Cli
 from tests.support.resources import ProcessAccount, accounting_for_sql
-from tests.support.steps import each, publish
+from tests.support.steps import each, echo, publish
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def batches_of_three(monkeypatch):
-    for module in (batches, loops, steps, pruning):
+    for module in (batches, item_lists, steps, pruning):
         monkeypatch.setattr(module, "BATCH", 3)
 
 
@@ -35,48 +35,48 @@ async def test_the_longest_list_takes_little_memory_and_a_run_beside_it_finishes
         assert account.peak_megabytes() - before < 80
 
 
-async def test_no_transaction_grows_with_the_list(world, published):
-    await world.flow("f", each("all", "{{ input }}", {"name": "one", "tool": "fail"}))
+@pytest.mark.database
+async def test_no_transaction_grows_with_the_list(flows):
+    await flows.flow("f", each("all", "{{ input }}", {"name": "one", "tool": "fail"}))
     with accounting_for_sql() as account:
-        run = await world.run("f", list(range(5000)))
-        await world.closed_as(run)
-        assert await world.app.runs.prune(0) == 1
+        run = await flows.run("f", list(range(5000)))
+        assert await flows.app.runs.prune(0) == 1
     assert (run.steps[0].total, account.most_rows_written < 2 * batches.BATCH) == (5000, True)
-    assert (await dump(world.app))["retinue_steps"] == []
+    assert (await dump(flows.app))["retinue_steps"] == []
 
 
-@pytest.mark.slow
-async def test_a_resume_keeps_reopens_and_drops_items_across_batches(world, published, batches_of_three):
+@pytest.mark.database
+async def test_a_resume_keeps_reopens_and_drops_items_across_batches(flows, batches_of_three):
     broken = {"g"}
 
-    @world.app.tool
+    @flows.app.tool
     async def check(letter: str):
         if letter in broken:
             raise ToolError("Not yet.")
 
     def flow(letters):
         steps = {"name": "check", "tool": "check", "args": {"letter": "{{ item }}"}}, publish("post", "{{ item }}")
-        return world.flow("f", each("all", list(letters), *steps))
+        return flows.flow("f", each("all", list(letters), *steps))
 
     await flow("abcdefghijklmno")
-    failed = await world.run("f")
+    failed = await flows.run("f")
     broken.clear()
     await flow("abcdXfgh")
-    resumed = await (await world.app.runs.resume(failed.id, version="latest")).result()
+    resumed = await flows.resume(failed, version="latest")
 
-    assert (resumed.output, "".join(what for what, _ in published)) == (list("abcdXfgh"), "abcdefXgh")
+    assert (resumed.output, "".join(what for what, _ in flows.published)) == (list("abcdXfgh"), "abcdefXgh")
     assert len(resumed.steps[0].steps) == 8
-    assert await world.app.runs.prune(0) == 2
-    assert {name for name, rows in (await dump(world.app)).items() if rows} <= OUTLIVE_PRUNING
+    assert await flows.app.runs.prune(0) == 2
+    assert {name for name, rows in (await dump(flows.app)).items() if rows} <= OUTLIVE_PRUNING
 
 
-async def test_a_long_list_can_be_shown_without_its_finished_items(world):
-    await world.agent("a", lambda request: str(1 // int(request.input)))
-    await world.flow(
-        "f", each("all", [1, 0, 1, 1], {"name": "one", "agent": "a", "input": "{{ item }}"}, on_error="continue")
-    )
-    whole = await world.run("f")
-    handle = world.app.runs.get(whole.id)
+@pytest.mark.database
+async def test_a_long_list_can_be_shown_without_its_finished_items(flows):
+    await flows.agent("a")
+    steps = [{"name": "one", "agent": "a"}, echo("check", "{{ 1 // item }}")]
+    await flows.flow("f", each("all", [1, 0, 1, 1], *steps, on_error="continue"))
+    whole = await flows.run("f")
+    handle = flows.app.runs.get(whole.id)
 
     short = await handle.show(most_items=2)
     [loop] = short.steps
@@ -85,11 +85,11 @@ async def test_a_long_list_can_be_shown_without_its_finished_items(world):
     assert await handle.show(most_items=4) == whole
 
 
-async def test_a_list_that_is_half_recorded_has_not_started_and_a_resume_takes_it_up(
+async def test_a_list_that_is_half_written_has_not_started_and_a_resume_completes_it(
     world, published, batches_of_three, monkeypatch
 ):
     await world.flow("f", each("all", "{{ input }}", publish("post", "{{ item }}")))
-    next_batch, batches_read = loops._next_batch, []
+    next_batch, batches_read = item_lists._next_batch, []
 
     def stuck_at_the_second(items):
         batches_read.append(None)
@@ -97,7 +97,7 @@ async def test_a_list_that_is_half_recorded_has_not_started_and_a_resume_takes_i
             world.release.wait()
         return next_batch(items)
 
-    monkeypatch.setattr(loops, "_next_batch", stuck_at_the_second)
+    monkeypatch.setattr(item_lists, "_next_batch", stuck_at_the_second)
     handle = await world.start("f", list(range(7)))
     await eventually(lambda: len(batches_read) == 2)
     assert [row.status for row in (await dump(world.app))["retinue_steps"]] == ["waiting"] * 4

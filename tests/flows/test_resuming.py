@@ -18,20 +18,16 @@ def review(request):
     return f"reviewed {request.input}"
 
 
-async def failing_at(world, count, bad, agent="reviewer", **budget):
+async def failing_at(world, count, bad, agent="reviewer", concurrency=2, **budget):
     await world.agent("reviewer", lambda request: fail(400)(request) if request.input == str(bad) else review(request))
-    await save_flow(world, agent, **budget)
+    await save_flow(world, agent, concurrency, **budget)
     return await world.run("f", list(range(count)))
 
 
-async def save_flow(world, agent, **budget):
+async def save_flow(world, agent, concurrency=2, **budget):
     steps = [{"name": "review", "agent": agent, "input": "{{ item }}"}, publish("post", "{{ steps.review.output }}")]
-    loop = each("all", "{{ steps.list.output }}", *steps, concurrency=10)
+    loop = each("all", "{{ steps.list.output }}", *steps, concurrency=concurrency)
     await world.flow("f", echo("list", "{{ input }}"), loop, budget={"max_runs": 1000, **budget})
-
-
-async def resume(world, run, **options):
-    return await (await world.app.runs.resume(run.id, **options)).result()
 
 
 def assert_each_was_done_once(world, run, published, count, failures=1):
@@ -42,64 +38,65 @@ def assert_each_was_done_once(world, run, published, count, failures=1):
 
 
 @pytest.mark.slow
-async def test_300_items_that_fail_at_the_212th_resume_with_the_mended_agent(world, published):
-    failed = await failing_at(world, 300, 211)
-    assert (failed.error.code, "'review[211]'" in failed.error.message) == ("step_failed", True)
-    assert 211 <= len(published) < 299
+async def test_60_items_that_fail_at_the_42nd_resume_with_the_fixed_agent(world, published):
+    failed = await failing_at(world, 60, 41, concurrency=10)
+    assert (failed.error.code, "'review[41]'" in failed.error.message) == ("step_failed", True)
+    assert 41 <= len(published) < 59
+    assert len(await world.histories(failed)) > 1
     await world.agent("reviewer", review)
 
-    run = await resume(world, failed)
+    run = await world.resume(failed)
 
-    assert_each_was_done_once(world, run, published, 300)
+    assert_each_was_done_once(world, run, published, 60)
     assert (run.resumed_from, (await world.app.runs.get(failed.id).show()).resumed_as) == (failed.id, run.id)
     assert (await world.app.runs.resume(failed.id, version=7)).id == run.id
 
 
 @pytest.mark.slow
 async def test_a_resume_keeps_the_flows_version_unless_it_is_moved(world, published):
-    failed = await failing_at(world, 15, 3, "reviewer@1")
+    failed = await failing_at(world, 6, 3, "reviewer@1")
     await world.agent("reviewer", review)
     await save_flow(world, "reviewer@2")
 
-    again = await resume(world, failed)
+    again = await world.resume(failed)
     assert (again.reference, again.status) == ("f@1", "failed")
-    run = await resume(world, again, version="latest")
+    run = await world.resume(again, version="latest")
 
     assert (run.reference, run.id) == ("f@2", f"{failed.id}~resume2")
-    assert_each_was_done_once(world, run, published, 15, failures=2)
+    assert_each_was_done_once(world, run, published, 6, failures=2)
 
 
 @pytest.mark.slow
 async def test_from_runs_a_step_and_all_after_it_again_with_the_same_idempotency_keys(world, published):
-    failed = await failing_at(world, 15, 3)
+    failed = await failing_at(world, 6, 3)
     before = dict(published)
     await world.agent("reviewer", review)
     assert "Did you mean 'post'" in await refused("unknown_step", world.app.runs.resume(failed.id, from_step="psot"))
 
     published.clear()
-    run = await resume(world, failed, from_step="post")
+    run = await world.resume(failed, from_step="post")
 
-    assert_each_was_done_once(world, run, published, 15)
+    assert_each_was_done_once(world, run, published, 6)
     assert len(before) > 0
     assert before.items() <= dict(published).items()
-    assert len(set(dict(published).values())) == 15
+    assert len(set(dict(published).values())) == 6
 
 
 @pytest.mark.slow
 async def test_a_resume_keeps_the_spend_until_the_budget_is_raised(world, published):
-    failed = await failing_at(world, 25, None, max_tokens=5 * TOKENS)
-    again = await resume(world, failed)
+    failed = await failing_at(world, 6, None, max_tokens=2 * TOKENS)
+    again = await world.resume(failed)
     assert (failed.error.code, again.error.code, again.children) == ("run_budget_exceeded",) * 2 + ((),)
     assert again.tree_usage == failed.tree_usage
 
-    run = await resume(world, again, budget={"max_tokens": None})
+    run = await world.resume(again, budget={"max_tokens": None})
 
-    assert_each_was_done_once(world, run, published, 25, failures=0)
+    assert_each_was_done_once(world, run, published, 6, failures=0)
 
 
 @pytest.mark.slow
 async def test_a_resume_works_after_temporal_has_dropped_the_history(world, published):
-    failed = await failing_at(world, 15, 3)
+    failed = await failing_at(world, 6, 3)
     await world.closed_as(failed)
     client = await world.app._engine.client()
     request = DeleteWorkflowExecutionRequest(
@@ -112,26 +109,28 @@ async def test_a_resume_works_after_temporal_has_dropped_the_history(world, publ
 
     await eventually(dropped)
     await world.agent("reviewer", review)
-    assert_each_was_done_once(world, await resume(world, failed), published, 15)
+    assert_each_was_done_once(world, await world.resume(failed), published, 6)
 
 
-async def test_a_changed_list_keeps_only_the_items_that_stayed(world, published):
+@pytest.mark.database
+async def test_a_changed_list_keeps_only_the_items_that_stayed(flows):
     async def save(items):
-        await world.flow("f", each("all", items, publish("post", "{{ item }}"), echo("check", "{{ 1 // item }}")))
+        await flows.flow("f", each("all", items, publish("post", "{{ item }}"), echo("check", "{{ 1 // item }}")))
 
     await save([1, 2, 0])
-    failed = await world.run("f")
+    failed = await flows.run("f")
     await save([1, 3])
-    assert (await resume(world, failed, version="latest")).output == [1, 0]
-    assert [what for what, _ in published] == [1, 2, 0, 3]
+    assert (await flows.resume(failed, version="latest")).output == [1, 0]
+    assert [what for what, _ in flows.published] == [1, 2, 0, 3]
 
 
-async def test_a_step_that_a_new_version_adds_also_runs_for_finished_items(world, published):
-    await world.flow("f", each("all", [1, 0], publish("first", "{{ 1 // item }}")))
-    failed = await world.run("f")
-    await world.flow("f", each("all", [1, 0], publish("first", "mended"), publish("added", "for {{ item }}")))
-    await resume(world, failed, version="latest")
-    assert [what for what, _ in published] == [1, "for 1", "mended", "for 0"]
+@pytest.mark.database
+async def test_a_step_that_a_new_version_adds_also_runs_for_finished_items(flows):
+    await flows.flow("f", each("all", [1, 0], publish("first", "{{ 1 // item }}")))
+    failed = await flows.run("f")
+    await flows.flow("f", each("all", [1, 0], publish("first", "fixed"), publish("added", "for {{ item }}")))
+    await flows.resume(failed, version="latest")
+    assert [what for what, _ in flows.published] == [1, "for 1", "fixed", "for 0"]
 
 
 async def test_only_an_ended_root_that_did_not_complete_resumes(world):
@@ -154,7 +153,7 @@ async def test_an_agent_resumes_from_its_last_finished_turn_on_its_own_definitio
     await world.agent("a", "Another version.")
     outage.clear()
 
-    run = await resume(world, failed)
+    run = await world.resume(failed)
 
     assert (run.reference, heard(run), len(published), run.tree_usage.total_tokens) == ("a@1", ["once"], 1, 2 * TOKENS)
     assert [message.role for message in await world.app.runs.get(run.id).transcript()] == [
@@ -185,7 +184,7 @@ async def test_an_agent_cancelled_in_mid_turn_repeats_no_finished_call(world, pu
 
     await eventually(only_the_slow_one_is_left)
     await handle.cancel()
-    run = await resume(world, await handle.result())
+    run = await world.resume(await handle.result())
 
     assert (heard(run), len(published), run.children, len(set(keys))) == (["once", "answered", "at last"], 1, (), 1)
 
@@ -201,7 +200,7 @@ async def test_a_resumed_agent_still_knows_its_tasks(world):
     await world.agent("a", *steps, read, report, callable_agents=["callee"])
     failed = await world.run("a")
     outage.clear()
-    result, started = heard(await resume(world, failed))
+    result, started = heard(await world.resume(failed))
     assert (result, json.loads(started)["task_id"]) == ("found", 2)
 
 

@@ -7,10 +7,13 @@ from cryptography.fernet import Fernet
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 
 from retinue import CompilationError, Retinue, ScheduleDefinition
+from retinue_activities.runs.scheduled import start_scheduled
+from retinue_activities.upkeep import schedule_sync
 from retinue_activities.upkeep.schedule_sync import describe, sync_schedules
 from retinue_registry.common.system import now
 from retinue_registry.common.times import spelt_out
 from retinue_registry.store import schedules
+from tests.flows.harness import as_activity
 from tests.support.dumps import dump
 from tests.support.processes import Cli
 from tests.support.refusals import refused
@@ -21,8 +24,9 @@ from tests.support.web import client_as, client_of, refusal
 
 
 @pytest.fixture
-async def make(make_world):
-    """A world with the flow `f`, which ends at once. Its schedules are removed from Temporal afterwards."""
+async def make(make_world, monkeypatch):
+    """Makes a world with the flow `f`, which ends at once. Its schedules are removed from Temporal afterwards."""
+    monkeypatch.setattr(schedule_sync, "_INTERVAL_SECONDS", 0.1)
     worlds = []
 
     async def make(**options):
@@ -45,9 +49,15 @@ async def schedule(world, **fields):
     await world.app.agents.apply(ScheduleDefinition(**{"name": "tick", "run": "f", **fields}))
 
 
-async def shown_when(world, condition):
+async def fire(app, due_at):
+    """Do what a worker does when Temporal starts the workflow of the schedule `tick` for this time."""
+    run_id = f"tick-{due_at:%Y-%m-%dT%H:%M:%SZ}"
+    await as_activity(run_id, start_scheduled, app._engine.installation, "tick", now())
+
+
+async def shown_when(world, condition, name="tick"):
     async def check():
-        found = await world.app.schedules.get("tick")
+        found = await world.app.schedules.get(name)
         return found if condition(found) else None
 
     return await eventually(check)
@@ -88,34 +98,40 @@ async def test_a_schedule_starts_runs_and_follows_changes_pauses_and_its_delete(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overlap", ["skip", "allow", "buffer"])
-async def test_a_stop_of_the_workers_causes_one_late_run(make, overlap):
-    world = await make(worker=False)
-    await schedule(world, every="1s", overlap=overlap)
+async def test_a_stop_of_the_workers_causes_one_late_run_under_each_overlap_policy(make):
+    world, policies = await make(worker=False), ["skip", "allow", "buffer"]
+    for overlap in policies:
+        await schedule(world, name=overlap, every="1s", overlap=overlap)
     await sync(world)
-    found, away_until = await world.app.schedules.get("tick"), now() + timedelta(seconds=5)
+    away_until = now() + timedelta(seconds=5)
     await eventually(lambda: now() > away_until)
+
+    def has_run_since(found):
+        return any(one.status and one.time > away_until for one in found.recent)
+
     async with world.worker():
-        await shown_when(world, lambda found: any(one.status and one.time > away_until for one in found.recent))
-        await world.app.schedules.pause("tick")
-        late = [
-            run for run in await world.app.runs.list(limit=100) if datetime.fromisoformat(run.id[-20:]) < away_until
-        ]
-        assert (len(late) <= 1, (await world.app.schedules.get("tick")).skipped >= 3) == (True, True)
-    assert (await in_temporal(world, found)).schedule.policy.catchup_window == timedelta(seconds=10)
+        for name in policies:
+            await shown_when(world, has_run_since, name)
+            await world.app.schedules.pause(name)
+    late = [run for run in await world.app.runs.list(limit=100) if datetime.fromisoformat(run.id[-20:]) < away_until]
+    for name in policies:
+        found = await world.app.schedules.get(name)
+        assert (sum(run.schedule == name for run in late) <= 1, found.skipped >= 3) == (True, True), name
+        assert (await in_temporal(world, found)).schedule.policy.catchup_window == timedelta(seconds=10)
 
 
+@pytest.mark.database
 async def test_without_overlap_no_run_starts_beside_an_open_one_however_that_was_started(make):
     world = await make()
     await world.flow("f", wait_for("go", "go"))
     await schedule(world, every="3650d")
     handle = await world.app.schedules.trigger("tick")
     assert handle.id in await refused("schedule_skipped", world.app.schedules.trigger("tick"))
-    await schedule(world, every="1s")
-    found = await shown_when(world, lambda found: found.recent[0].skipped)
+    await refused("schedule_skipped", fire(world.app, now() + timedelta(seconds=1)))
+    found = await world.app.schedules.get("tick")
     assert (found.started, "has not ended" in found.recent[0].skipped) == (1, True)
 
-    # An attempt that had timed out comes back to a skipped time, when nothing is in its way any more.
+    # A skipped time stays skipped if a timed-out attempt tries that time again after the open run has ended.
     await world.app.schedules.pause("tick")
     await world.cancel(handle)
     database = world.app._engine.database
@@ -124,16 +140,17 @@ async def test_without_overlap_no_run_starts_beside_an_open_one_however_that_was
     await refused("schedule_skipped", database.write(schedules.fire, "tick", root, None))
 
 
-async def test_workers_that_sync_at_once_leave_one_schedule_at_the_last_change_and_mend_a_deleted_one(make, caplog):
+@pytest.mark.database
+async def test_workers_that_sync_at_once_leave_the_last_change_in_temporal_and_restore_a_deleted_schedule(make, caplog):
     world = await make(worker=False)
     for hours in range(1, 4):
         await asyncio.gather(sync(world), schedule(world, every=f"{hours}h"), sync(world), sync(world))
-    await asyncio.gather(sync(world, every_one=True), sync(world, every_one=True))
+    await asyncio.gather(sync(world, check_all=True), sync(world, check_all=True))
     found = await world.app.schedules.get("tick")
     assert ((await in_temporal(world, found)).schedule.spec.intervals[0].every, caplog.text) == (timedelta(hours=3), "")
 
     await (await world.app._engine.client()).get_schedule_handle(found.temporal_id).delete()
-    await sync(world, every_one=True)
+    await sync(world, check_all=True)
     assert (await in_temporal(world, found)).info.next_action_times[0] == found.next_times[0]
 
 
@@ -204,7 +221,7 @@ def test_a_nightly_job_runs_once_on_the_days_when_the_clocks_change():
         ("every: 1h", "input", "input is text"),
     ],
 )
-async def test_a_faulty_schedule_is_refused_on_save(app, tmp_path, lines, path, words):
+async def test_an_invalid_schedule_is_refused_on_save(app, tmp_path, lines, path, words):
     (file := tmp_path / "s.yaml").write_text(f"kind: schedule\nname: s\nrun: a\n{lines}\n")
     with pytest.raises(CompilationError) as refused_save:
         await app.agents.apply([agent("a"), file])
@@ -213,6 +230,7 @@ async def test_a_faulty_schedule_is_refused_on_save(app, tmp_path, lines, path, 
     assert await app.agents.list() == []
 
 
+@pytest.mark.database
 async def test_apply_checks_labels_and_prunes_schedules_too(app):
     tick = ScheduleDefinition(name="a", run="a", input="go", every="1h")
     await refused("unknown_agent", app.agents.apply(tick))
@@ -252,21 +270,21 @@ async def test_the_command_line_and_the_api(make):
         assert refusal(await api.get("/api/schedules/tick")) == (404, "unknown_schedule")
 
 
-async def test_a_time_in_a_pause_starts_no_run_even_if_no_worker_knew_of_the_pause(make):
-    world = await make(worker=False)
-    await schedule(world, every="1s")
-    await sync(world)
-    found = await world.app.schedules.pause("tick")
+@pytest.mark.database
+async def test_a_time_in_a_pause_starts_no_run_even_if_no_worker_knew_of_the_pause(flows, clock):
+    await flows.flow("f", {"name": "pause", "sleep": 0})
+    await schedule(flows, every="1h")
+    await flows.app.schedules.pause("tick")
+    clock.advance(minutes=90)
+    await flows.app.schedules.resume("tick")
 
-    async def has_fired():
-        return (await in_temporal(world, found)).info.running_actions
+    await refused("schedule_skipped", fire(flows.app, now() - timedelta(minutes=30)))
+    clock.advance(minutes=30)
+    await fire(flows.app, now())
 
-    await eventually(has_fired)
-    resumed_at = (await world.app.schedules.resume("tick")).updated_at
-    async with world.worker():
-        found = await shown_when(world, lambda found: found.started)
-    assert all((one.time < resumed_at) <= bool(one.skipped) for one in found.recent)
-    assert "a pause has ended" in found.recent[-1].skipped
+    found = await flows.app.schedules.get("tick")
+    after, during = found.recent
+    assert (found.started, after.skipped, "a pause has ended" in during.skipped) == (1, None, True)
 
 
 @pytest.mark.slow
