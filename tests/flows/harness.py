@@ -141,7 +141,8 @@ class FlowHarness:
         self._open[run_id] = _OpenFlow(run_id, caller=caller)
 
     async def _open_run(self, run_id):
-        request = wire.OpenRequest(request={}, started_at=now(), continues=None, is_searchable=True)
+        tenant = (await self._database.read(runs.find, run_id)).tenant
+        request = wire.OpenRequest(request={"tenant": tenant}, started_at=now(), continues=None, is_searchable=True)
         await as_activity(run_id, LifecycleActivities(self._installation, None).open_run, wire.plain(request))
 
     async def _advance(self, flow):

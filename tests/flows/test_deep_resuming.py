@@ -246,7 +246,8 @@ async def test_nested_flows_and_agents_that_are_cancelled_on_a_worker_and_resume
     await world.agent("actor", lambda request: call("act", what=request.input), report, tools=["act"])
     for mode in ("tool", "background"):
         await world.caller(f"by-{mode}", "actor", mode=mode)
-    await (built := RandomFlow(0, sleep="100ms")).save(world)
+    # This seed gives a small flow that has every kind of step that `RandomFlow` builds.
+    await (built := RandomFlow(26, sleep="100ms")).save(world)
 
     async def send_events():
         while True:
