@@ -52,7 +52,7 @@ class FlowActivities:
                 child.wakes_parent = True
         if state.run.parent_id and state.run.resumes and not StepRows(session, state.run.id).has_rows():
             _copy_steps_of_resumed_run(session, state)
-        for step_key in (with_events := sent_events.take_flags(session, state.run)):
+        for step_key in (with_events := sent_events.unflag(session, state.run)):
             pauses.mark_due(session, state.run.id, step_key)
         interpreter = Interpreter(session, state, self._installation, set(request.in_flight), request.passed)
         outcome = interpreter.advance()

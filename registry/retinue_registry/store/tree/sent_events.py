@@ -107,7 +107,7 @@ class Wait:
         return digest
 
 
-def take_flags(session: Session, run: RunRow) -> list[str]:
+def unflag(session: Session, run: RunRow) -> list[str]:
     """Clear the flags on one batch of the run's waits for which an event was sent, and return those steps' keys."""
     query = select(EventWaitRow).where(_IS_FLAGGED).filter_by(task_queue=run.task_queue, run_id=run.id)
     waits = session.exec(query.limit(BATCH)).all()
