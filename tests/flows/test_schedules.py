@@ -213,7 +213,7 @@ def test_a_nightly_job_runs_once_on_the_days_when_the_clocks_change():
         ("cron: 0 25 * * *", "cron", "Bad hour"),
         ("cron: 0 0 2 * * *", "cron", "has 6"),
         ("cron: 0 0 30 2 *", "cron", "Bad day-of-month"),
-        ("cron: 0 0 L * *", "cron", "no L"),
+        ("cron: 0 0 L * *", "cron", "do not support L"),
         ("every: 1h\ntimezone: Europe/Olso", "timezone", "'Europe/Oslo'"),
         ("every: 1h\ntimezone: ../etc/passwd", "timezone", "no time zone"),
         ("every: 10ms", "every", "whole seconds"),
