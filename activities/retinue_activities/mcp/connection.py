@@ -9,10 +9,10 @@ from mcp import Client
 from pydantic import ValidationError
 
 from retinue_activities.mcp import results
+from retinue_activities.mcp.endpoint import Endpoint
 from retinue_activities.mcp.exchange import Exchange
 from retinue_activities.mcp.listing import MOST_PAGES, Listing, read_listing, size_of
 from retinue_activities.mcp.redaction import Redactor
-from retinue_activities.mcp.servers import Endpoint
 from retinue_activities.mcp.session import Session, Unavailable
 from retinue_activities.runtime.log import logger
 from retinue_activities.tools.context import NotStarted, ToolError

@@ -4,11 +4,12 @@ import asyncio
 import copy
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from retinue_activities.mcp.endpoint import Endpoint as Endpoint
 from retinue_activities.mcp.listing import ListedTool, Listing
 from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.user_code import detach
@@ -26,18 +27,6 @@ if TYPE_CHECKING:
 
 _LISTING_SECONDS = 10
 _RECOVERY_SECONDS = 5
-
-
-@dataclass(frozen=True, repr=False)
-class Endpoint:
-    """How to reach an MCP server. It has no repr, because its headers and environment are secrets."""
-
-    command: Sequence[str] | None
-    env: Mapping[str, str]
-    url: str | None
-    headers: Mapping[str, str]
-    in_process: Any = None
-    """A server object, which the test kit puts in the real one's place."""
 
 
 @dataclass(frozen=True)

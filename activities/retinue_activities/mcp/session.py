@@ -8,8 +8,8 @@ from typing import Any, Literal
 from mcp import Client, types
 
 from retinue_activities.mcp import transports
+from retinue_activities.mcp.endpoint import Endpoint
 from retinue_activities.mcp.exchange import Exchange, note_result
-from retinue_activities.mcp.servers import Endpoint
 from retinue_activities.runtime.user_code import detach
 
 
