@@ -18,7 +18,7 @@ class Tools:
         return await self.registry.offered(["s.*"])
 
     async def call(self, name="reply", /, **args):
-        return await (await self.registry.ready(f"s.{name}")).function(**args)
+        return await (await self.registry.current_tool(f"s.{name}")).function(**args)
 
     async def ending(self, name="reply", /, **args):
         """The call's result, or its exception as "Type: message"."""

@@ -60,7 +60,7 @@ async def test_calls_that_find_their_session_expired_run_once_in_one_new_session
 async def test_a_call_that_no_session_admits_or_that_cannot_connect_did_not_start(connect, server):
     tools, server.refusals = connect(), {"tools/call": 404}
     assert (await tools.ending()).startswith("NotStarted: The MCP server 's' turned it away (HTTP 404")
-    await tools.registry.ready("s.reply")
+    await tools.registry.current_tool("s.reply")
     with server.refusing_connections():
         assert await tools.ending() == "NotStarted: The MCP server 's' is unavailable."
         await tools.registry.disconnect()

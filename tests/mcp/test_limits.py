@@ -38,13 +38,13 @@ async def test_a_process_whose_line_never_ends_is_stopped_and_started_again(conn
 async def test_a_list_of_tools_ends_at_the_limit(connect, server, caplog):
     server.pages = [[{**REPLY, "name": f"t{page}_{n}"} for n in range(600)] for page in range(5)]
     assert (len(await connect().offered()), server.received["tools/list"]) == (MCP_TOOLS, 2)
-    assert "'number 1001'. It and any after it are left out" in caplog.text
+    assert "'number 1001'. This tool and all later ones are left out" in caplog.text
 
 
 async def test_so_does_one_of_large_pages(connect, server, caplog):
     server.pages = [[{**REPLY, "name": f"t{page}", "title": "x" * 6 * MIB}] for page in range(5)]
     assert list(await connect().offered()) == ["s_t0", "s_t1"]
-    assert "'number 3'. It and any after it are left out" in caplog.text
+    assert "'number 3'. This tool and all later ones are left out" in caplog.text
 
 
 async def test_a_tool_that_is_too_large_is_left_out_or_cut_down(connect, server, caplog):

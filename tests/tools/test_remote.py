@@ -105,14 +105,14 @@ async def test_retries_start_it_again_under_the_same_id(world, gpu):
 
 
 async def test_a_claim_that_the_workflow_never_heard_of_still_starts_it(world, gpu, monkeypatch):
-    hand_over, failures = remote.hand_over, [retryable("worker_shutdown", "The worker gave the activity up.")]
+    prepare_call, failures = remote.prepare_call, [retryable("worker_shutdown", "The worker gave the activity up.")]
 
     def after_a_death(*arguments):
         if failures:
             raise failures.pop()
-        return hand_over(*arguments)
+        return prepare_call(*arguments)
 
-    monkeypatch.setattr(remote, "hand_over", after_a_death)
+    monkeypatch.setattr(remote, "prepare_call", after_a_death)
     await transcriber(world, "fine")
     assert (heard(await world.run("a")), len(starts()), failures) == (['{"text":"10s of en"}'], 1, [])
 

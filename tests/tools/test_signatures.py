@@ -278,7 +278,7 @@ def no_json(thread: threading.Thread): ...
         (context_second, "first parameter"),
         (lambda *args, **kwargs: None, "functools.wraps"),
         (math.sqrt, "by name"),
-        (time.time, "cannot tell its parameters"),
+        (time.time, "cannot inspect its parameters"),
         (generator, "yields"),
         (contextlib.contextmanager(generator), "yields"),
         (Adder, "Register an instance"),

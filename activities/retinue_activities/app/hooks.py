@@ -1,4 +1,4 @@
-"""The app's hooks, and what they are given."""
+"""The hooks that an app registers with `app.on`, and the event that each hook receives."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,32 +25,35 @@ HookKind = Literal[
 
 @dataclass(frozen=True)
 class HookEvent:
-    """What a function that is registered with `app.on` is called with."""
+    """The event that is passed to a function registered with `app.on`."""
 
     id: str
-    """An id that is the same on every attempt, so that a receiver can drop repeats."""
+    """The event's id. It is the same on every delivery attempt, so that a receiver can drop duplicates."""
     kind: str
     time: datetime
     run: Run | None
-    """The run, in a `run.ended` event."""
+    """The run that ended. It is set only in a `run.ended` event."""
     approval: Approval | None
-    """The approval, in an `approval.` event. It is read when the hook is called, and so may be newer than the event."""
+    """The approval that an `approval.*` event is about.
+
+    The approval is read when the hook is called, so it may have changed since the event.
+    """
     url: str | None
     deps: Any
-    """What the app's `lifespan` yielded on this worker."""
+    """The value that the app's `lifespan` yielded on this worker."""
 
     quota: Quota | None = None
-    """The quota, in a `quota.reached` event. Its `used` says who has reached it."""
+    """The quota that a `quota.reached` event is about. Its `used` field says who has reached the quota."""
 
     percent: int | None = None
-    """The share of that quota which was reached: 80 or 100."""
+    """The percentage of the quota that was reached, in a `quota.reached` event: 80 or 100."""
 
     rollout: Rollout | None = None
-    """In a `rollout.changed` event: the rollout, as it was just after it started, took a step, or ended."""
+    """The rollout that a `rollout.changed` event is about, as it was just after it started, took a step or ended."""
 
     @property
     def tenant(self) -> str | None:
-        """The tenant that the event is about, if any."""
+        """The tenant that the event is about, or `None` if the event belongs to no tenant."""
         subject = self.run or self.approval or (self.quota and self.quota.used)
         return subject.tenant if subject else None
 
@@ -61,7 +64,10 @@ Hook = Callable[[HookEvent], object]
 class Hooks:
     def __init__(self) -> None:
         self.by_kind: dict[str, dict[str, Hook]] = defaultdict(dict)
-        """Each hook has a name that all workers agree on, so that one's failure does not repeat another."""
+        """Maps each kind of event to its hooks, by name.
+
+        The names are the same on every worker, so that a failed hook can be retried without calling the others again.
+        """
 
     def add(self, kind: str, hook: Hook) -> None:
         if kind not in (kinds := get_args(HookKind)):

@@ -1,4 +1,4 @@
-"""Every tool of an app: its own functions, and those of its MCP servers, named `server.tool`."""
+"""Holds every tool of an app: the app's own functions, and its MCP servers' tools, which are named `server.tool`."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -26,33 +26,44 @@ class ToolRegistry:
 
     def add(self, tool: Tool) -> None:
         if self.tools.setdefault(tool.name, tool) is not tool:
-            raise RetinueError("invalid_tool", f"There are two tools named '{tool.name}'. Rename one.")
+            raise RetinueError("invalid_tool", f"There are two tools named '{tool.name}'. Rename one of them.")
 
     def add_server(self, server: McpServer) -> None:
         if self.servers.setdefault(server.name, server) is not server:
-            raise RetinueError("invalid_tool", f"There are two MCP servers named '{server.name}'. Rename one.")
+            raise RetinueError("invalid_tool", f"There are two MCP servers named '{server.name}'. Rename one of them.")
 
     def names(self) -> Iterable[str]:
+        """Return the name of each registered tool, and the wildcard `server.*` for each MCP server."""
         return [*self.tools, *(f"{name}.*" for name in self.servers)]
 
     def find(self, name: str) -> Tool | None:
-        """Look a tool up without asking any server, so that every name under a known MCP server is found."""
+        """Return the named tool, or `None` if there is no such tool.
+
+        No MCP server is contacted, so any name that starts with a registered server's name gives a tool.
+        """
         server, _, own_name = name.partition(".")
         return self.servers[server].tool(own_name) if own_name and server in self.servers else self.tools.get(name)
 
     def require(self, name: str) -> Tool:
+        """Return the named tool, or raise an `unknown_tool` error if this worker does not have it."""
         if (tool := self.find(name)) is None:
             message = f"This worker has no tool named '{name}'. Restart every worker on the queue with the current app."
             raise RetinueError("unknown_tool", message)
         return tool
 
-    async def ready(self, name: str) -> Tool:
-        """The tool as it is now. Raises `NotStarted` if its server is down, or no longer has it."""
+    async def current_tool(self, name: str) -> Tool:
+        """Return the named tool, ready to be called. For an MCP tool, connect to its server and refresh its schema.
+
+        Raises `NotStarted` if the MCP server is unavailable or no longer has the tool.
+        """
         tool, (server, _, own_name) = self.require(name), name.partition(".")
         return await self.servers[server].current_tool(own_name) if own_name else tool
 
     async def offered(self, names: Iterable[str]) -> dict[str, Tool]:
-        """These tools, by the names that the model sees. One that is named outright wins over one of a `server.*`."""
+        """Return the named tools, keyed by the names that the model sees, with each `server.*` expanded to its tools.
+
+        If two tools would get the same key, a tool that is named explicitly wins over a tool from a wildcard.
+        """
         named = [self.require(name).name for name in names]
         if servers := {self.servers[name.partition(".")[0]] for name in named if "." in name}:
             await asyncio.gather(*(server.refresh() for server in servers))
@@ -63,7 +74,10 @@ class ToolRegistry:
         return offered
 
     def as_recorded(self, mcp_tools: Mapping[str, RecordedTool], needed: Iterable[str]) -> "ToolRegistry":
-        """For a trial: each MCP server is replaced by its recorded tools, unless those lack one that is needed."""
+        """Return a copy of the registry for a trial, in which MCP servers list their recorded tools and never connect.
+
+        A real server is kept if none of its tools was recorded, or if one of its tools in `needed` was not recorded.
+        """
         listings: dict[str, dict[str, ListedTool]] = {}
         for name, tool in mcp_tools.items():
             server, _, own_name = name.partition(".")
@@ -76,7 +90,7 @@ class ToolRegistry:
         return replace(self, servers=servers)
 
     def unlisted_servers(self, names: Iterable[str]) -> list[str]:
-        """The servers that are named as `server.*`, and whose tools are not known."""
+        """Return the MCP servers that appear in `names` as `server.*`, but for which no tools are known."""
         return [name[:-2] for name in names if _is_wildcard(name) and not self.servers[name[:-2]].all_tools()]
 
     async def disconnect(self) -> None:

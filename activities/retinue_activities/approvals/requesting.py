@@ -1,4 +1,4 @@
-"""A tool call's approval: asking for it, and what its status means for the call."""
+"""Requests approval for a tool call, and works out what the approval's status means for the call."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,11 @@ from retinue_registry.store.sql.tables import ApprovalRow, RuleRow
 async def ask(
     installation: Installation, call: wire.ToolCall, tool: Tool, args: str, replaces: Approval | None = None
 ) -> Approval:
-    """Put the call in the inbox with its defaults filled in, or have a standing rule approve it."""
+    """Create and return the approval for a tool call, with the tool's defaults filled into the arguments.
+
+    The approval waits in the inbox, unless a standing rule whose author may decide it approves it at once. `replaces`
+    is an earlier approval of the same call, which is marked as superseded.
+    """
     schema = tool.definition.parameters_json_schema
     authorizers = installation.tools.decision_authorizers
     given = tool.unwrap_arguments(tool.load_arguments(args))
@@ -53,7 +57,7 @@ async def ask(
             approvals.supersede(session, draft.run_id, call.key, replaces.id)
         if isinstance(row := approvals.request(session, current_run.lock(session), draft, rule_id), Outcome):
             raise halt(row)
-        return as_recorded(session, row, installation)
+        return load_approval(session, row, installation)
 
     draft, view, candidates = await installation.database.read(prepare)
     for rule in candidates:
@@ -64,13 +68,19 @@ async def ask(
     return await installation.database.write(record, draft, None)
 
 
-def as_recorded(session: Session, row: ApprovalRow, installation: Installation) -> Approval:
-    """The approval with its stored status, whatever the time, because a decision may be committing at its expiry."""
+def load_approval(session: Session, row: ApprovalRow, installation: Installation) -> Approval:
+    """Return the approval with the status that its row stores, even if its expiry time has passed.
+
+    The clock is ignored because a decision that was made just before the expiry may still be committing.
+    """
     return inbox.get(session, row.id, installation.links()).model_copy(update={"status": ApprovalStatus(row.status)})
 
 
 def blocker(approval: Approval) -> ToolOutcome | wire.PendingApproval | None:
-    """What keeps the call from running: the wait, or the outcome of a refusal. `None` if the call is approved."""
+    """Return what keeps a tool call from running, or `None` if the call is approved.
+
+    A pending approval gives a `PendingApproval` to wait for. Any other status gives the refusal that the model reads.
+    """
     match approval.status:
         case ApprovalStatus.APPROVED:
             return None
@@ -86,6 +96,6 @@ def blocker(approval: Approval) -> ToolOutcome | wire.PendingApproval | None:
 
 
 def mention_edit(edited_args: dict[str, Any], outcome: ToolOutcome) -> ToolOutcome:
-    """The outcome, with a preface that tells the model that a person changed its arguments."""
+    """Prefix the outcome's text with a sentence that tells the model that a person changed the call's arguments."""
     preface = f"A person changed the arguments to {json_values.dumps(edited_args)}. With those:"
     return replace(outcome, text=f"{preface} {outcome.text}", is_json=False)

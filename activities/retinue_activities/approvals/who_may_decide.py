@@ -1,4 +1,4 @@
-"""Who may decide an approval. A standing rule's author is held to the same, each time that the rule applies."""
+"""Checks who may decide an approval. The author of a standing rule is checked too, each time the rule applies."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,25 +14,29 @@ _TIMEOUT = timedelta(seconds=30)
 
 
 def is_approver(actor: Actor, approval: Approval) -> bool:
-    """Whether the actor is in the group that the approval names, if it names one. The app may still refuse them."""
+    """Return whether the actor is in the approval's group of approvers, or the approval names no group.
+
+    The app's `authorize_decision` functions may still refuse the actor.
+    """
     return approval.approvers is None or approval.approvers in actor.groups
 
 
 async def refusal(
     authorizers: Sequence[DecisionAuthorizer], approval: Approval, actor: Actor, decision: Decision, *, guarded: bool
 ) -> RetinueError | None:
-    """Why the actor may not make this decision, or `None` if they may.
+    """Return an error that says why the actor may not make this decision, or `None` if the actor may make it.
 
-    `guarded` says that the app which asked has authorizers, so that a process without them must not decide.
+    `guarded` means that the app which requested the approval has decision authorizers. A process that has not loaded
+    any authorizers must then refuse every decision.
     """
 
     def forbidden(why: str, remedy: Remedy | None = None) -> RetinueError:
-        return RetinueError("decision_forbidden", f"{actor.name} may not decide this. {why}", remedy)
+        return RetinueError("decision_forbidden", f"{actor.name} may not decide this approval. {why}", remedy)
 
     if guarded and not authorizers:
-        return forbidden("The app that asked has an @app.authorize_decision. Load that app, with RETINUE_APP.")
+        return forbidden("The app that requested it has an @app.authorize_decision. Set RETINUE_APP to load that app.")
     if not is_approver(actor, approval):
-        return forbidden(f"Only the group '{approval.approvers}' may.", Remedy.NAME_GROUP)
+        return forbidden(f"Only members of the group '{approval.approvers}' may decide it.", Remedy.NAME_GROUP)
     for authorizer in authorizers:
         try:
             if await user_code.call_within(_TIMEOUT, authorizer, _as_decided(approval, decision), actor) is not True:
@@ -46,7 +50,10 @@ async def refusal(
 
 
 def _as_decided(approval: Approval, decision: Decision) -> Approval:
-    """The approval as the decision would leave it, so that a check of `approval.args` judges what would run."""
+    """Return a copy of the approval with the decision applied.
+
+    An authorizer that checks `approval.args` then sees the arguments that would run, including any edit.
+    """
     return approval.model_copy(
         update={
             "status": ApprovalStatus.APPROVED if decision.approved else ApprovalStatus.REJECTED,

@@ -1,4 +1,4 @@
-"""One worker's connection to an MCP server. It opens a session when one is needed, and another when that is lost."""
+"""One worker's connection to an MCP server."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from retinue_activities.mcp import results
 from retinue_activities.mcp.endpoint import Endpoint
 from retinue_activities.mcp.exchange import Exchange
-from retinue_activities.mcp.listing import MOST_PAGES, Listing, read_listing, size_of
+from retinue_activities.mcp.listing import MAX_PAGES, Listing, json_size, read_listing
 from retinue_activities.mcp.redaction import Redactor
 from retinue_activities.mcp.session import Session, Unavailable
 from retinue_activities.runtime.log import logger
@@ -24,33 +24,37 @@ from retinue_registry.records.files import collecting
 
 
 class _RequestFailed(Exception):
+    """The MCP SDK raised `error` during a request. `exchange` holds what is known about the server's response."""
+
     def __init__(self, exchange: Exchange, error: Exception) -> None:
         self.exchange = exchange
         self.error = error
 
 
 class Connection:
+    """Sends requests to one MCP server. A session is opened on first use, and is replaced when it is lost."""
+
     def __init__(self, name: str, endpoint: Endpoint, seconds: float) -> None:
         self.may_have_new_tools = False
-        """Whether the server has announced a change, or a session has begun, since the last listing began."""
+        """True if the server has announced a change, or a session has opened, since the last listing started."""
         self._name = name
         self._endpoint = endpoint
         self._seconds = seconds
-        # A call that cannot connect has to find out before its timeout does, which would mean an unknown outcome.
+        # Connecting must fail before the call times out, because a timeout would make the call's outcome unknown.
         self._reconnect_seconds = seconds / 2
         self._redact = Redactor([*endpoint.env.values(), *endpoint.headers.values()])
-        self._sessions: list[Session] = []  # The last is the current one. The others are ending.
+        self._sessions: list[Session] = []  # The last session is the current one, and the others are closing.
 
     async def connect(self) -> None:
-        """Have a session open. Raises `NotStarted`."""
+        """Open a session unless one is open already. Raises `NotStarted` if the server is unavailable."""
         try:
-            with (session := self._session()).kept_open():
+            with (session := self._current_session()).kept_open():
                 await session.client(self._seconds)
         except Unavailable as error:
-            raise self._unavailable(str(error)) from None
+            raise self._report_unavailable(str(error)) from None
 
     async def list_tools(self) -> Listing:
-        """Raises `NotStarted`."""
+        """Fetch and parse the server's list of tools. Raises `NotStarted` if the request fails or times out."""
         deadline = asyncio.get_running_loop().time() + self._seconds
         try:
             await self.connect()
@@ -58,27 +62,36 @@ class Connection:
             self.may_have_new_tools = False
         try:
             async with asyncio.timeout_at(deadline):
-                entries, is_whole = await self._list_entries()
+                entries, is_complete = await self._list_entries()
         except _RequestFailed as failed:
-            raise self._unavailable(failed.exchange.describe(failed.error)) from None
+            raise self._report_unavailable(failed.exchange.describe(failed.error)) from None
         except TimeoutError:
-            raise self._unavailable(f"no list of tools within {self._seconds:g} s") from None
+            raise self._report_unavailable(f"no list of tools within {self._seconds:g} s") from None
         except Unavailable as error:
-            raise self._unavailable(str(error)) from None
-        return await asyncio.to_thread(read_listing, entries, self._redact, is_whole=is_whole)
+            raise self._report_unavailable(str(error)) from None
+        return await asyncio.to_thread(read_listing, entries, self._redact, is_complete=is_complete)
 
     async def call(self, tool: str, args: dict[str, Any], output_schema: Schema | None) -> Any:
-        """The tool's result. Raises `ToolError`, `NotStarted`, `OutcomeUnknown` or `UnreadableResult`."""
+        """Call a tool on the server, and return the tool's result with secrets removed.
+
+        Raises `ToolError` if the server reports an error, `NotStarted` if the tool certainly did not run,
+        `OutcomeUnknown` if no answer came, and `UnreadableResult` if the answer cannot be read.
+        """
         try:
             result = await self._request("tools/call", lambda client: client.call_tool(tool, args))
         except Unavailable as error:
-            raise self._unavailable(str(error)) from None
+            raise self._report_unavailable(str(error)) from None
         except _RequestFailed as failed:
-            ending = failed.exchange.ending(self._name, failed.error)
-            raise type(ending)(await asyncio.to_thread(self._redact, str(ending))) from None
+            call_error = failed.exchange.to_call_error(self._name, failed.error)
+            raise type(call_error)(await asyncio.to_thread(self._redact, str(call_error))) from None
         return await asyncio.to_thread(self._read_result, tool, result, output_schema)
 
     def _read_result(self, tool: str, result: dict[str, Any], output_schema: Schema | None) -> Any:
+        """Return the value in a `tools/call` result, or raise `ToolError` if the result reports an error.
+
+        A value that does not match `output_schema` is still returned, with a logged warning, because the tool has
+        already run.
+        """
         if results.is_error(result):
             raise ToolError(self._redact(results.error_text(result)))
         if output_schema and (problems := mismatch(output_schema, self._redact(result.get("structuredContent")))):
@@ -96,15 +109,18 @@ class Connection:
             await asyncio.wait([session.holder for session in sessions])
 
     async def _list_entries(self) -> tuple[list[Any], bool]:
-        """The entries, and whether they are all that the server has."""
+        """Fetch the pages of the server's tool list, until the list ends or reaches a limit.
+
+        Returns the entries, and a flag that is true if the whole list was fetched.
+        """
         entries: list[Any] = []
         cursors: list[str | None] = [None]
         size = 0
-        while len(cursors) <= MOST_PAGES and len(entries) <= limits.MCP_TOOLS:
+        while len(cursors) <= MAX_PAGES and len(entries) <= limits.MCP_TOOLS:
             page = await self._request("tools/list", lambda client: client.list_tools(cursor=cursors[-1]))
             if not isinstance(page.get("tools"), list):
                 raise Unavailable("its answer to tools/list has no list of tools")
-            if (size := size + await asyncio.to_thread(size_of, page)) > limits.MESSAGE_BYTES:
+            if (size := size + await asyncio.to_thread(json_size, page)) > limits.MESSAGE_BYTES:
                 break
             entries += page["tools"]
             if not (cursor := page.get("nextCursor")) or str(cursor) in cursors:
@@ -115,24 +131,30 @@ class Connection:
     async def _request(
         self, method: str, send: Callable[[Client], Awaitable[object]], *, may_resend: bool = True
     ) -> dict[str, Any]:
-        """The result as the server sent it. Raises `Unavailable` if nothing was sent, and else `_RequestFailed`."""
+        """Send a request by calling `send`, and return the result as the server sent it, without validation.
+
+        If the server says that the session has expired, the request is sent once more in a new session. Raises
+        `Unavailable` if no session could be opened, and `_RequestFailed` for any other failure.
+        """
         exchange = Exchange(method)
-        with (session := self._session()).kept_open():
+        with (session := self._current_session()).kept_open():
             client = await session.client(self._reconnect_seconds)
             try:
-                with exchange.observed(), suppress(ValidationError):  # A result in the wrong shape is still a result.
+                # The exchange keeps the raw result, so a result that fails the SDK's validation can still be read.
+                with exchange.observed(), suppress(ValidationError):
                     await send(client)
                 if exchange.result is None:
-                    raise ValueError("The SDK refused the answer before it was noted.")
+                    raise ValueError("The MCP SDK rejected the server's answer before Retinue could read it.")
                 return exchange.result
             except Exception as error:
-                if exchange.spoils_session:
+                if exchange.needs_new_session:
                     session.retire()
                 if not (may_resend and exchange.found_session_expired):
                     raise _RequestFailed(exchange, error) from None
         return await self._request(method, send, may_resend=False)
 
-    def _session(self) -> Session:
+    def _current_session(self) -> Session:
+        """Return the current session, or start a new session if the current one no longer takes requests."""
         if not self._sessions or not self._sessions[-1].takes_requests:
             self._sessions = [session for session in self._sessions if not session.holder.done()]
             for session in self._sessions:
@@ -143,7 +165,8 @@ class Connection:
     def _expect_new_tools(self) -> None:
         self.may_have_new_tools = True
 
-    def _unavailable(self, cause: str) -> NotStarted:
+    def _report_unavailable(self, cause: str) -> NotStarted:
+        """Log why the server is unavailable, and return the error for the model, which leaves the cause out."""
         cause = self._redact(cause)[: limits.REASON_CHARACTERS]
         logger.warning("The MCP server %r is unavailable: %s", self._name, cause)
         return NotStarted(f"The MCP server '{self._name}' is unavailable.")

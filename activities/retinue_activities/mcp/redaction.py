@@ -1,4 +1,4 @@
-"""Keeping an MCP server's headers and environment out of what it says, as in "bad token abc"."""
+"""Removes the values of an MCP server's headers and environment from its messages, such as "bad token abc"."""
 
 import json
 import re
@@ -14,7 +14,7 @@ class Redactor:
         self._forms = sorted({form for secret in secrets for form in _forms_of(secret)}, key=len, reverse=True)
 
     def __call__(self, value: Any) -> Any:
-        """A copy of a JSON value without the secrets."""
+        """Return a copy of a JSON value in which every secret is replaced by "[redacted]"."""
         if isinstance(value, list):
             return [self(item) for item in value]
         if isinstance(value, dict):
@@ -25,7 +25,11 @@ class Redactor:
 
 
 def _forms_of(value: str) -> set[str]:
-    """How a value may come back: whole, as the token after a scheme, or as a URL's password; plain or escaped."""
+    """Return the strings by which a server's message could reveal a secret value.
+
+    These are the whole value, each of its words (such as the token after "Bearer"), and the password if the value is a
+    URL. Each is included as it is, JSON-escaped and URL-escaped. Very short strings are left out.
+    """
     parts = {value, *value.split(), *re.findall(r"://[^:/]*:(.+)@", value)}
     secrets = [part for part in parts if len(part) >= _SHORTEST_SECRET]
     escapes: list[Callable[[str], str]] = [

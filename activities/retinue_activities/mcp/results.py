@@ -1,4 +1,7 @@
-"""What an MCP server answered to a call, as a tool's result. The tool has run, so any shape is read as best it can."""
+"""Converts an MCP server's answer to a tool's result.
+
+The tool has already run, so an answer that breaks the protocol is read as well as possible and is not refused.
+"""
 
 import base64
 import json
@@ -19,14 +22,18 @@ def is_error(result: Mapping[str, Any]) -> bool:
 
 
 def error_text(result: Mapping[str, Any]) -> str:
-    texts, structure = _parts(result)
+    """Return the message of a result that reports an error: its text blocks, then its structured content as JSON."""
+    texts, structure = _split_content(result)
     details = texts if structure is None else [*texts, _as_text(structure)]
     return "\n".join(details).strip() or "The tool reported an error, and gave no details."
 
 
 def value_of(result: Mapping[str, Any]) -> Any:
-    """The result's structure, or else its text. Text that says more than the structure is added to that as `_text`."""
-    texts, structure = _parts(result)
+    """Return a result's structured content, or its text if there is no structured content.
+
+    If the result has both, any text that does not just repeat the structured content is added under the key `_text`.
+    """
+    texts, structure = _split_content(result)
     if _unwrapped(structure) is None:
         return "\n".join(texts)
     if not texts:
@@ -34,8 +41,8 @@ def value_of(result: Mapping[str, Any]) -> Any:
     return {**(structure if isinstance(structure, dict) else {"result": structure}), "_text": "\n".join(texts)}
 
 
-def _parts(result: Mapping[str, Any]) -> tuple[list[str], Any]:
-    """The texts that do not merely repeat the structure, and the structure."""
+def _split_content(result: Mapping[str, Any]) -> tuple[list[str], Any]:
+    """Split a result into its texts and its structured content, leaving out texts that only repeat that content."""
     content, structure = result.get("content") or [], result.get("structuredContent")
     texts = [_text_of(block) for block in (content if isinstance(content, list) else [content])]
     if structure is None and not texts:  # Some servers put their answer in fields of their own.
@@ -43,32 +50,38 @@ def _parts(result: Mapping[str, Any]) -> tuple[list[str], Any]:
     if structure is None or (texts and structure == {}):
         return texts, None
     value = _unwrapped(structure)
-    items = list(_items(value))  # The official SDK gives a list as one text for each item.
+    items = list(_flatten(value))  # For a list, the official SDK sends one text block for each item.
     if len(items) == len(texts) and all(map(_repeats, texts, items)):
         return [], structure
     return [text for text in texts if text and not _repeats(text, structure) and not _repeats(text, value)], structure
 
 
 def _unwrapped(structure: Any) -> Any:
-    """The official SDK wraps a value that is no object as `{"result": value}`."""
+    """Return the value inside `{"result": value}`, which is how the official SDK sends a value that is not an object.
+
+    Any other structure is returned unchanged.
+    """
     return structure["result"] if isinstance(structure, dict) and structure.keys() == {"result"} else structure
 
 
-def _items(value: Any) -> Iterator[Any]:
+def _flatten(value: Any) -> Iterator[Any]:
+    """Yield the items of a list, flattening nested lists and skipping nulls. Any other value counts as one item."""
     if isinstance(value, list):
         for item in value:
-            yield from _items(item)
+            yield from _flatten(item)
     elif value is not None:
         yield value
 
 
 def _repeats(text: str, value: object) -> bool:
+    """Return whether the text equals the value, either as it is or when parsed as JSON."""
     with suppress(ValueError):
         return text == value or bool(json_values.loads(text) == value)
     return False
 
 
 def _text_of(block: object) -> str:
+    """Return the text that stands for one content block. Binary content becomes a file's handle, or a placeholder."""
     match block:
         case {"text": text} | {"resource": {"text": text}}:
             return _as_text(text)
@@ -84,6 +97,7 @@ def _text_of(block: object) -> str:
 
 
 def _file_of(block: Any, data: str) -> File | None:
+    """Decode a content block's base64 data into a file. Return `None` if the file is empty, invalid or too large."""
     about = block.get("resource") if isinstance(block.get("resource"), dict) else block
     name = str(about.get("uri") or "").rpartition("/")[2] or str(block.get("type"))
     with suppress(ValueError, RetinueError):

@@ -1,4 +1,4 @@
-"""An MCP server's tools, as tools of the registry."""
+"""Presents the tools of an MCP server as `Tool` objects, and keeps the list of those tools up to date."""
 
 import asyncio
 import copy
@@ -31,10 +31,12 @@ _RECOVERY_SECONDS = 5
 
 @dataclass(frozen=True)
 class McpTool(Tool):
+    """A tool that runs on an MCP server. Its description and schema come from the server's list of tools."""
+
     listed: ListedTool = field(default_factory=ListedTool)
 
     def _check_function(self) -> None:
-        pass  # Its name and parameters are the server's.
+        pass  # The server defines the name and the parameters, so there is no Python signature to check.
 
     @property
     def definition(self) -> "ToolDefinition":
@@ -44,7 +46,7 @@ class McpTool(Tool):
             name=shown_tool_name(self.name),
             description=self.listed.description,
             parameters_json_schema=self.listed.shown_schema,
-            strict=False,  # Left to choose, Pydantic AI closes every object that does not say it is open.
+            strict=False,  # Otherwise Pydantic AI forbids extra properties wherever a schema does not allow them.
         )
 
     def parse(self, args: str) -> dict[str, Any]:
@@ -62,6 +64,8 @@ class McpTool(Tool):
 
 
 class McpServer:
+    """An MCP server that the app has registered, with the options for its tools and its cached list of tools."""
+
     def __init__(
         self,
         name: str,
@@ -71,7 +75,8 @@ class McpServer:
         **options: Any,
     ) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", name):
-            raise RetinueError("invalid_tool", "An MCP server's name has 1 to 32 ASCII letters, digits, _ and -.")
+            message = f"Cannot name an MCP server {name!r}. Use 1 to 32 ASCII letters, digits, _ and -."
+            raise RetinueError("invalid_tool", message)
         if (
             bool(endpoint.command) == bool(endpoint.url)
             or isinstance(endpoint.command, str)
@@ -79,26 +84,30 @@ class McpServer:
             or isinstance(read_only, str)
         ):
             message = (
-                f"Give the MCP server '{name}' either command=[program, ...] or url=, and list names in approval= "
-                "and read_only=."
+                f"Give the MCP server '{name}' either command=[program, ...] or url=. To name tools in approval= or "
+                "read_only=, pass a list and not a string."
             )
             raise RetinueError("invalid_tool", message)
         self.name = name
         self._endpoint = endpoint
-        self._asking = set(approval) if isinstance(approval, Collection) else None
+        self._approval_names = set(approval) if isinstance(approval, Collection) else None
         rule = True if isinstance(approval, Collection) else approval
         self._template = McpTool(function=self._call, name=f"{name}.*", approval=rule, local=False, **options)
         self._read_only = set(read_only) if isinstance(read_only, Collection) else {"*"} if read_only else set()
         self._listing = Listing()
         self._is_recorded = False
-        self._unmatched: set[str] = set()
+        self._unmatched_approval_names: set[str] = set()
         self._stale_at = 0.0
         self._refreshing: asyncio.Task[None] | None = None
 
     def tool(self, name: str) -> Tool:
-        """The tool with this name, as the server last listed it."""
-        # A name in `approval` that fits no tool may be a slip for any of them.
-        asks = self._asking is None or name == "*" or bool(self._spellings(name) & self._asking or self._unmatched)
+        """Return the named tool as the server last listed it, without contacting the server.
+
+        A name that is not in the list gives a tool with no description, whose schema accepts any object.
+        """
+        # A name in `approval` that matches no tool may be a typo for any tool, so all tools then need approval.
+        names = self._approval_names
+        asks = names is None or name == "*" or bool(self._spellings(name) & names or self._unmatched_approval_names)
         return replace(
             self._template,
             function=partial(self._call, name),
@@ -110,45 +119,54 @@ class McpServer:
         )
 
     def replaced_by(self, in_process: Any) -> "McpServer":
-        """A copy with the same options that talks to this server object, or that is always down if it is `None`."""
-        twin = copy.copy(self)
-        twin.__dict__.pop("_connection", None)
-        twin._endpoint, twin._listing = Endpoint(None, {}, None, {}, in_process), Listing()
-        twin._refreshing, twin._stale_at = None, 0.0
-        return twin
+        """Return a copy of this server that has the same options, but sends its requests to the `in_process` object.
+
+        If `in_process` is `None`, the copy is always unavailable.
+        """
+        clone = copy.copy(self)
+        clone.__dict__.pop("_connection", None)
+        clone._endpoint, clone._listing = Endpoint(None, {}, None, {}, in_process), Listing()
+        clone._refreshing, clone._stale_at = None, 0.0
+        return clone
 
     def as_recorded(self, tools: Mapping[str, ListedTool]) -> "McpServer":
-        """A copy that lists these tools, and never connects."""
-        twin = self.replaced_by(None)
-        twin._listing, twin._is_recorded = Listing(dict(tools)), True
-        return twin
+        """Return a copy of this server that lists the given tools and never connects, for use in a trial."""
+        clone = self.replaced_by(None)
+        clone._listing, clone._is_recorded = Listing(dict(tools)), True
+        return clone
 
     def all_tools(self) -> list[Tool]:
         return [self.tool(name) for name in self._listing.tools]
 
     async def refresh(self) -> None:
-        """List the tools again if that is due. A listing that is merely old is renewed in the background."""
+        """Fetch the server's list of tools if it was never fetched, may have changed, or is old.
+
+        A list that is only old is fetched in the background, and stays in use meanwhile.
+        """
         if self._is_recorded:
             return
         if not self._stale_at or self._connection.may_have_new_tools:
             await asyncio.wait([self._start_listing()])
         elif self._stale_at <= time.monotonic():
             listing = self._start_listing()
-            if not self._listing.tools:  # There is no earlier listing to go on with, so a quick server is waited for.
+            if not self._listing.tools:  # There are no cached tools to use meanwhile, so wait briefly for the server.
                 await asyncio.wait([listing], timeout=_RECOVERY_SECONDS)
 
     async def current_tool(self, name: str) -> Tool:
-        """The tool, with a session open to call it in. Raises `NotStarted`."""
+        """Connect to the server, and return the named tool from an up-to-date list.
+
+        Raises `NotStarted` if the server is unavailable, no longer has the tool, or gives the tool an unusable schema.
+        """
         await self._connection.connect()
-        if name in self._listing.tools or name in self._listing.faults:
+        if name in self._listing.tools or name in self._listing.problems:
             await self.refresh()
-        else:  # Another worker may have offered it from a newer listing.
+        else:  # Another worker may have shown the tool to the model from a newer list.
             await asyncio.wait([listing := self._start_listing()])
             if not listing.cancelled() and (failure := listing.exception()):
                 raise failure
         if name in self._listing.tools:
             return self.tool(name)
-        if name in self._listing.faults:
+        if name in self._listing.problems:
             raise NotStarted(f"The MCP server '{self.name}' describes '{name}' with a schema that cannot be used.")
         raise NotStarted(f"The MCP server '{self.name}' has no tool named '{name}' now.")
 
@@ -160,27 +178,29 @@ class McpServer:
             await connection.close()
 
     def _start_listing(self) -> asyncio.Task[None]:
+        """Return the task that is fetching the list of tools, and start that task if none is running."""
         if self._refreshing is None or self._refreshing.done():
-            self._refreshing = detach(self._list())
+            self._refreshing = detach(self._update_listing())
         return self._refreshing
 
-    async def _list(self) -> None:
-        """Replace the listing, and warn of what is newly wrong with it. A failure keeps the last one."""
+    async def _update_listing(self) -> None:
+        """Fetch the list of tools, and log each new problem in it. If the fetch fails, the previous list is kept."""
         try:
             earlier, self._listing = self._listing, await self._connection.list_tools()
         finally:
             self._stale_at = time.monotonic() + _LISTING_SECONDS
-        for name, fault in sorted(self._listing.faults.items() - earlier.faults.items()):
-            logger.warning("The MCP server %r has a faulty tool, %r. %s", self.name, name, fault)
-        names = [*self._listing.tools, *self._listing.faults]
-        unmatched = (self._asking or set()).difference(*map(self._spellings, names))
-        if unmatched and unmatched != self._unmatched:
+        for name, problem in sorted(self._listing.problems.items() - earlier.problems.items()):
+            logger.warning("The MCP server %r has a faulty tool, %r. %s", self.name, name, problem)
+        names = [*self._listing.tools, *self._listing.problems]
+        unmatched = (self._approval_names or set()).difference(*map(self._spellings, names))
+        if unmatched and unmatched != self._unmatched_approval_names:
             logger.warning(
                 "The MCP server %r has no tool %r, so all its tools need approval.", self.name, min(unmatched)
             )
-        self._unmatched = unmatched
+        self._unmatched_approval_names = unmatched
 
     def _spellings(self, name: str) -> set[str]:
+        """Return every name and wildcard by which the `approval` and `read_only` options can refer to a tool."""
         return {name, f"{self.name}.{name}", shown_tool_name(f"{self.name}.{name}"), "*", f"{self.name}.*"}
 
     async def _call(self, name: str, /, **args: Any) -> Any:

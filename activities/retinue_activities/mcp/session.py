@@ -9,15 +9,17 @@ from mcp import Client, types
 
 from retinue_activities.mcp import transports
 from retinue_activities.mcp.endpoint import Endpoint
-from retinue_activities.mcp.exchange import Exchange, note_result
+from retinue_activities.mcp.exchange import Exchange, capture_result
 from retinue_activities.runtime.user_code import detach
 
 
 class Unavailable(Exception):
-    """A server cannot be used now. The message is the cause, which may quote the server."""
+    """The MCP server cannot be used now. The message gives the cause, and may quote the server, including secrets."""
 
 
 class Session:
+    """An MCP client that a background task holds open, and that concurrent requests share."""
+
     def __init__(self, endpoint: Endpoint, connect_seconds: float, on_new_tools: Callable[[], None]) -> None:
         self._endpoint = endpoint
         self._connect_seconds = connect_seconds
@@ -27,7 +29,7 @@ class Session:
         self._requests = 0
         self._is_retired = False
         self.holder = detach(self._hold())
-        """The task that holds the client open, because one task has to enter and leave its cancel scopes."""
+        """The task that holds the client open. The same task must enter and leave the client's cancel scopes."""
 
     @property
     def takes_requests(self) -> bool:
@@ -36,6 +38,7 @@ class Session:
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
+        """Count a request as in flight during the `with` block, so that `retire` does not close the session yet."""
         self._requests += 1
         try:
             yield
@@ -45,7 +48,10 @@ class Session:
                 self.retire()
 
     async def client(self, seconds: float) -> Client:
-        """Wait for the handshake. Raises `Unavailable`."""
+        """Wait up to `seconds` for the handshake, and return the connected client.
+
+        Raises `Unavailable` if the handshake fails or takes longer.
+        """
         await asyncio.wait([self._client], timeout=seconds)
         client = self._client.result() if self._client.done() else f"no handshake within {seconds:g} s"
         if isinstance(client, str):
@@ -54,23 +60,27 @@ class Session:
         return client
 
     def retire(self) -> None:
-        """Take no more requests, and close once those in flight have ended."""
+        """Stop taking requests, and close the session once the requests in flight have ended."""
         self._is_retired = True
         if not self._requests:
             self.close()
 
     def close(self) -> None:
-        if not self.holder.cancelling():  # A second cancel would cut short the clean-up that stops the process.
+        if not self.holder.cancelling():  # A second cancel would interrupt the clean-up that stops the server.
             self.holder.cancel()
 
     async def _hold(self) -> None:
+        """Connect to the server and stay connected until cancelled.
+
+        If connecting fails, store the cause for `client`.
+        """
         handshake, cause = Exchange("initialize"), "the connection was closed"
         try:
             with handshake.observed():
                 try:
                     await self._stay_connected("auto")
                 except Exception:
-                    # Servers on older SDKs exit at the probe for newer versions of the protocol.
+                    # A server on an older SDK exits when it is probed for a newer protocol, so retry without the probe.
                     if self._client.done() or not self._server_exited.is_set() or self.holder.cancelling():
                         raise
                     self._server_exited.clear()
@@ -87,13 +97,13 @@ class Session:
             mode=mode,
             cache=None,
             validate_tool_results=False,
-            middleware=[note_result],
+            middleware=[capture_result],
             message_handler=self._on_message,
         ) as client:
-            self._on_new_tools()  # A server that was restarted may have others.
+            self._on_new_tools()  # A server that was restarted may have different tools.
             self._client.set_result(client)
             await self._server_exited.wait()
-            self.retire()  # A server whose output is no longer read may still be running.
+            self.retire()  # The server's output has ended, but its process may still have to be stopped.
             await asyncio.Event().wait()
 
     def _transport(self) -> Any:

@@ -1,6 +1,7 @@
-"""Limiting the lines that a stdio server writes, while they are read.
+"""Limits the length of the lines that an MCP server writes to stdout, while they are being read.
 
-The SDK gathers a line of any length. Its only hook before that is the text encoding, so the limit is in a codec.
+The MCP SDK buffers a line of any length. The text encoding is its only hook that runs earlier, so the limit is
+implemented as a codec.
 """
 
 import codecs
@@ -26,7 +27,7 @@ _ID_AT_END = re.compile(rb'%b(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*$' % _ID)
 
 
 class _LineDecoder(codecs.IncrementalDecoder):
-    """Decodes whole lines of UTF-8. One that is too long is skipped, and an error answers its request instead."""
+    """Decodes UTF-8 one whole line at a time, and replaces a response that is too long with a JSON-RPC error."""
 
     def __init__(self, errors: str = "strict") -> None:
         super().__init__(errors)
@@ -40,20 +41,26 @@ class _LineDecoder(codecs.IncrementalDecoder):
         return lines
 
     def _extend(self, piece: bytes) -> None:
+        """Add bytes to the current line. Once the line is over the size limit, keep only its start and its end."""
         self._size += len(piece)
         self._line += piece
         if self._size > STREAM_BYTES:
-            raise anyio.BrokenResourceError  # No other answer can get past this line, so the session has to end.
+            raise anyio.BrokenResourceError  # An endless line blocks every other response, so end the session.
         if self._size > MESSAGE_BYTES:
-            del self._line[KIB:-KIB]  # An answer's id is at its start or at its end.
+            del self._line[KIB:-KIB]  # A response's id is at the start or at the end of its line.
 
     def _finish(self, end: bytes) -> str:
+        """Add the last bytes of the current line, and return the decoded line, or its replacement if it is too long."""
         self._extend(end)
         line, size, self._line, self._size = self._line, self._size, bytearray(), 0
         return line.decode(errors=self.errors) if size <= MESSAGE_BYTES else _error_in_place_of(bytes(line))
 
 
 def _error_in_place_of(line: bytes) -> str:
+    """Return a JSON-RPC error for the request that an oversized line answers.
+
+    Returns an empty string if the line is not a response, or if the request's id cannot be found.
+    """
     start, end = _START_OF_ANSWER.match(line), _ID_AT_END.search(line)
     if not start or not (request_id := start[1] or (end and end[1])):
         return ""

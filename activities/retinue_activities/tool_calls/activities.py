@@ -1,4 +1,4 @@
-"""The activity for one tool call. It has three stages: screen, execute, record."""
+"""The activities for a tool call, which has three stages: screening, execution and recording."""
 
 import asyncio
 from typing import Any
@@ -10,7 +10,7 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.runtime import current_run, user_code
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.tool_calls import remote
-from retinue_activities.tool_calls.execution import execute, noted_as_retry
+from retinue_activities.tool_calls.execution import execute, record_if_retryable
 from retinue_activities.tool_calls.recording import record
 from retinue_activities.tool_calls.screening import Cleared, Screening
 from retinue_activities.tools.remote import RemoteTool
@@ -24,7 +24,11 @@ class ToolActivities:
 
     @implements(wire.CALL_TOOL)
     async def call_tool(self, call: wire.ToolCall) -> wire.ToolReply:
-        """Run a tool call. One that needs approval comes here twice: to ask, and again once the approval has closed."""
+        """Check a tool call, run the tool, and store the result.
+
+        A call that needs approval runs this activity twice: first to request the approval, and again after the approval
+        has closed. For a `RemoteTool`, the activity returns a request, and the workflow starts the tool.
+        """
         screening = Screening(self._installation, call, self.deps)
         with self._installation.handover.trying_others():
             verdict = await screening.run()
@@ -34,10 +38,10 @@ class ToolActivities:
             return wire.ToolReply(state=verdict)
 
         if isinstance(verdict, Cleared) and isinstance(verdict.tool, RemoteTool):
-            handed = await user_code.call(remote.hand_over, verdict.tool, verdict, screening)
-            if isinstance(handed, wire.RemoteCall):
-                return wire.ToolReply(state=handed)
-            verdict = handed
+            prepared = await user_code.call(remote.prepare_call, verdict.tool, verdict, screening)
+            if isinstance(prepared, wire.RemoteCall):
+                return wire.ToolReply(state=prepared)
+            verdict = prepared
         outcome = await execute(self._installation, verdict) if isinstance(verdict, Cleared) else verdict
 
         asked, database = screening.approval is not None, self._installation.database
@@ -48,8 +52,12 @@ class ToolActivities:
 
     @implements(wire.RECORD_REMOTE)
     async def record_remote(self, end: wire.RemoteEnd) -> wire.RemoteRecorded:
+        """Store the outcome of a tool that ran as the user's own activity or workflow.
+
+        The reply has no result if the call should be retried.
+        """
         outcome, call, start = await asyncio.to_thread(remote.outcome_of, end), end.call, end.remote
-        if start.may_retry and await noted_as_retry(self._installation, call.name, start.attempt, outcome):
+        if start.may_retry and await record_if_retryable(self._installation, call.name, start.attempt, outcome):
             return wire.RemoteRecorded()
         database = self._installation.database
         return wire.RemoteRecorded(

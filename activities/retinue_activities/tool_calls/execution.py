@@ -1,4 +1,4 @@
-"""A tool call's second stage: running the body, under its timeout and its run's deadline."""
+"""The second stage of a tool call, which runs the tool's body under the tool's timeout and the run's deadline."""
 
 import asyncio
 from contextlib import nullcontext
@@ -22,17 +22,27 @@ _RETRIED = ("crashed", "timed_out")
 
 
 async def execute(installation: Installation, call: Cleared) -> Rendered | ToolOutcome:
-    """Start the body once. If it fails and has retries left, the activity fails, and Temporal runs it again."""
+    """Run the tool's body once, and return its result or its failure.
+
+    If the body crashes or times out and the tool has retries left, raise a retryable error instead, so that Temporal
+    runs the activity again.
+    """
     telemetry = installation.telemetry
     with telemetry.inside_tool(call.context.run.root_id, call.key) if telemetry else nullcontext():
         outcome = await _run_body(Supervisor(installation.monitor, call.state, call.context._stop), call)
-    if call.attempt <= call.tool.retries and await noted_as_retry(installation, call.tool.name, call.attempt, outcome):
+    has_retries = call.attempt <= call.tool.retries
+    if has_retries and await record_if_retryable(installation, call.tool.name, call.attempt, outcome):
         raise retryable("tool_failed", outcome.text)
     return outcome
 
 
-async def noted_as_retry(installation: Installation, tool: str, attempt: int, outcome: Rendered | ToolOutcome) -> bool:
-    """For a call that has retries left: whether this outcome leads to one."""
+async def record_if_retryable(
+    installation: Installation, tool: str, attempt: int, outcome: Rendered | ToolOutcome
+) -> bool:
+    """Return whether the outcome is a crash or a timeout, which is retried. If so, add a `tool.retrying` event.
+
+    Call this only for a call that has retries left.
+    """
     if isinstance(outcome, Rendered) or outcome.failure not in _RETRIED:
         return False
     with logging_failure("Recording a tool's retry"):
@@ -41,6 +51,7 @@ async def noted_as_retry(installation: Installation, tool: str, attempt: int, ou
 
 
 async def _run_body(supervisor: Supervisor, call: Cleared) -> Rendered | ToolOutcome:
+    """Run the tool's body under its timeout, and convert a timeout or an exception to a `ToolOutcome`."""
     tool, context = call.tool, call.context
     try:
         body = await supervisor.run(tool.call(context, call.args), tool.timeout)
@@ -51,7 +62,7 @@ async def _run_body(supervisor: Supervisor, call: Cleared) -> Rendered | ToolOut
     try:
         return body.result()
     except (ToolError, ModelRetry, ToolFailed) as error:
-        return _failed(call, ToolOutcome(str(error), "tool_error"))
+        return _mention_earlier_attempt(call, ToolOutcome(str(error), "tool_error"))
     except NotStarted as error:
         refusal = outcomes.not_started(tool.name, str(error))
         return outcomes.refused_retry(tool.name, refusal) if call.attempt > 1 else refusal
@@ -62,8 +73,9 @@ async def _run_body(supervisor: Supervisor, call: Cleared) -> Rendered | ToolOut
         return outcomes.unknown(tool.name, "gave no answer", "crashed", str(error))
     except (Exception, asyncio.CancelledError) as error:
         logger.warning("The tool %r failed in the run %r.", tool.name, context.run.id, exc_info=error)
-        return _failed(call, outcomes.crashed(tool.name, error))
+        return _mention_earlier_attempt(call, outcomes.crashed(tool.name, error))
 
 
-def _failed(call: Cleared, failure: ToolOutcome) -> ToolOutcome:
+def _mention_earlier_attempt(call: Cleared, failure: ToolOutcome) -> ToolOutcome:
+    """Return the failure, adding a warning about the earlier attempt if this attempt was a retry."""
     return outcomes.failed_retry(failure) if call.attempt > 1 else failure

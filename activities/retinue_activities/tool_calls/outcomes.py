@@ -1,7 +1,7 @@
-"""What the model is told of a tool call that gave no result.
+"""The messages that the model reads when a tool call gives no result.
 
-A call was refused before it started, or failed, or has an unknown outcome, or ran and left nothing to read. Only the
-first may say that nothing ran, and only if no earlier attempt started the body.
+There are four cases: the call was refused before it started, it failed, its outcome is unknown, or it ran and its
+result cannot be read. Only a refusal may say that nothing ran, and only if no earlier attempt started the body.
 """
 
 import traceback
@@ -13,19 +13,23 @@ from retinue_registry.store.runs.tool_calls import ToolOutcome
 
 
 def denied(tool: str, *, reason: str = "", detail: str | None = None) -> ToolOutcome:
+    """Return the outcome of a call that an authorizer denied. The model reads `reason`, and the operator `detail`."""
     return ToolOutcome(f"The call to '{tool}' was denied. {reason}".rstrip(), "denied", detail)
 
 
 def crashed(tool: str, error: BaseException) -> ToolOutcome:
+    """Return the outcome of a call that raised an unexpected exception. Only the operator sees the traceback."""
     return ToolOutcome(f"The tool '{tool}' failed.", "crashed", "".join(traceback.format_exception(error)))
 
 
 def unknown(tool: str, what_happened: str, failure: ToolFailure, detail: str | None = None) -> ToolOutcome:
+    """Return the outcome of a call that may or may not have had its effect, such as a call that timed out."""
     text = f"The tool '{tool}' {what_happened}. Its outcome is unknown: it may have had its effect."
     return ToolOutcome(text, failure, detail)
 
 
 def interrupted(tool: str) -> ToolOutcome:
+    """Return the outcome of a call whose earlier attempt started the body and gave no result, with no retries left."""
     return unknown(tool, "was interrupted", "interrupted")
 
 
@@ -42,15 +46,18 @@ def not_started(tool: str, why: str) -> ToolOutcome:
 
 
 def refused_retry(tool: str, refusal: ToolOutcome) -> ToolOutcome:
-    """The outcome of a call whose body has started before, and is now kept from starting again."""
+    """Return the outcome of a call whose body started in an earlier attempt, and whose retry has now been refused.
+
+    The model is told that the outcome is unknown, and only the operator sees the refusal.
+    """
     detail = "\n".join(filter(None, [refusal.detail, f"The retry was refused: {refusal.text}"]))
-    # A flow goes by the code to decide whether the step may be retried.
+    # These failure codes are kept, because a flow uses the code to decide whether the step may be retried.
     failure = refusal.failure if refusal.failure in ("denied", "not_approved", "run_budget_exceeded") else None
     return unknown(tool, "was started, gave no result, and could not be tried again", failure or "interrupted", detail)
 
 
 def failed_retry(failure: ToolOutcome) -> ToolOutcome:
-    """The outcome of a call whose last attempt failed, when there was one before it."""
+    """Add a warning to the failure of a retry, saying that an earlier attempt may have had its effect."""
     return replace(failure, text=f"{failure.text} An earlier attempt at this call may have had its effect.")
 
 

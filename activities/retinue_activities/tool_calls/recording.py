@@ -1,4 +1,4 @@
-"""A tool call's third stage: storing how it ended, as the text that the model reads."""
+"""The third stage of a tool call, which stores the call's outcome as the text that the model reads."""
 
 from typing import Any
 
@@ -25,15 +25,21 @@ from retinue_registry.store.sql.tables import ToolCallRow
 async def record(
     database: Database,
     call: wire.ToolCall,
-    ending: Rendered | ToolOutcome,
+    result: Rendered | ToolOutcome,
     *,
     asked: bool,
     edited_args: dict[str, Any] | None,
     has_claim: bool = True,
 ) -> wire.CallResult:
-    outcome = _within_limit(call.name, ending) if isinstance(ending, Rendered) else ending
-    if isinstance(ending, Rendered) and ending.files and outcome.failure is None:
-        outcome = await retry_through_outages(lambda: _with_uploads(database, call.name, ending))
+    """Store a tool call's outcome and any files that it returned, and return the result for the workflow.
+
+    `asked` says that the call had an approval, and `edited_args` holds the arguments if a person changed them. An
+    attempt without a claim on the tool's body (`has_claim=False`) fails if another attempt has taken the call. If the
+    run has ended, the outcome is dropped, and the activity fails in a way that stops the workflow.
+    """
+    outcome = _within_limit(call.name, result) if isinstance(result, Rendered) else result
+    if isinstance(result, Rendered) and result.files and outcome.failure is None:
+        outcome = await retry_through_outages(lambda: _upload_files(database, call.name, result))
     if call.step is None and edited_args is not None:
         outcome = requesting.mention_edit(edited_args, outcome)
 
@@ -49,10 +55,12 @@ async def record(
 
 
 def recorded_result(row: ToolCallRow) -> wire.CallResult:
+    """Convert the row of a finished tool call to the result that the workflow receives."""
     return wire.CallResult(text=row.result or "", failed=row.failure is not None)
 
 
-async def _with_uploads(database: Database, tool: str, result: Rendered) -> ToolOutcome:
+async def _upload_files(database: Database, tool: str, result: Rendered) -> ToolOutcome:
+    """Upload the result's new files, and return the outcome to store, which is a failure if the files are refused."""
     try:
         check_files(result.files)
     except RetinueError as error:
@@ -69,6 +77,7 @@ async def _with_uploads(database: Database, tool: str, result: Rendered) -> Tool
 
 
 def _within_limit(tool: str, result: Rendered) -> ToolOutcome:
+    """Return the result as an outcome, or a `result_too_large` failure if its text is over the size limit."""
     if len(result.text.encode()) > limits.TEXT_BYTES:
         return outcomes.too_large(tool)
     return ToolOutcome(result.text, is_json=result.is_json)

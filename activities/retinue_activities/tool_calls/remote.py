@@ -1,4 +1,8 @@
-"""The second stage of a call to a `RemoteTool`. Only a workflow can start its body, so the stage has two halves."""
+"""The second stage of a call to a `RemoteTool`.
+
+Only a workflow can start the tool's activity or child workflow. So one function here prepares the request for the run's
+workflow, and the other reads what the workflow reports back.
+"""
 
 import base64
 import json
@@ -14,9 +18,13 @@ from retinue_registry.common.durations import format_duration
 from retinue_registry.store.runs.tool_calls import ToolOutcome
 
 
-def hand_over(tool: RemoteTool, call: Cleared, screening: Screening) -> wire.RemoteCall | ToolOutcome:
+def prepare_call(tool: RemoteTool, call: Cleared, screening: Screening) -> wire.RemoteCall | ToolOutcome:
+    """Return the request that tells the run's workflow to start the tool's activity or child workflow.
+
+    If the arguments have no JSON form or are too large, return an outcome that says the call did not run.
+    """
     try:
-        args = tool.positional(call.args)
+        args = tool.positional_arguments(call.args)
     except ValueError as error:
         return outcomes.not_started(tool.name, f"Its arguments have no JSON form: {error}")
     key = call.context.idempotency_key
@@ -39,6 +47,7 @@ def hand_over(tool: RemoteTool, call: Cleared, screening: Screening) -> wire.Rem
 
 
 def outcome_of(end: wire.RemoteEnd) -> results.Rendered | ToolOutcome:
+    """Convert the workflow's report on a remote activity or child workflow to the tool's result or failure."""
     tool, timeout, is_retry = end.call.name, format_duration(end.call.timeout), end.remote.attempt > 1
     match end.how:
         case "returned":
@@ -47,7 +56,7 @@ def outcome_of(end: wire.RemoteEnd) -> results.Rendered | ToolOutcome:
             except (RecursionError, UnreadableResult) as error:
                 return outcomes.unreadable(tool, str(error))
             except ValueError:
-                return outcomes.unreadable(tool, "It is not JSON. Check that both workers use the same codec.")
+                return outcomes.unreadable(tool, "The result is not JSON. Check that both workers use the same codec.")
         case "returned_bytes":
             return results.as_text(base64.b64decode(end.text))
         case "timed_out":

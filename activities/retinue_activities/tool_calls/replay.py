@@ -1,4 +1,4 @@
-"""What takes the place of a tool's body in a trial: the result of an equal call in the recording."""
+"""Answers a tool call in a trial with the result of an equal call from the recording, instead of running the tool."""
 
 import difflib
 import hashlib
@@ -32,24 +32,34 @@ _LONGEST_SHOWN = 1200
 
 
 def caller_of(state: RunState) -> str:
-    """`RecordedCall.caller` for an agent's run."""
+    """Return the string that identifies an agent's run in a recording, as stored in `RecordedCall.caller`.
+
+    The string is made of the run's path in its tree and a short hash of the run's input.
+    """
     run = state.run
     start = f"{run.input.preview} {run.input.bytes}" if isinstance(run.input, StoredText) else run.input
-    return state.path_of(hashlib.sha256(start.encode()).hexdigest()[:4])  # Too short to give the input away.
+    # The hash is kept short so that it cannot reveal the input.
+    return state.path_of(hashlib.sha256(start.encode()).hexdigest()[:4])
 
 
 @dataclass(frozen=True)
 class Replay:
+    """Finds the recorded result for one tool call of a trial."""
+
     database: Database
     state: RunState
     call: wire.ToolCall
     tool: Tool
     args: str
-    """They are valid."""
+    """The call's arguments as JSON. They have already passed validation."""
 
     async def outcome(self) -> ToolOutcome | None:
-        """`None` if the tool is to run live. A call that has no match and may not do that ends the whole trial."""
-        found, run = await self._recorded(), self.state.run
+        """Return the recorded outcome of the call, or `None` if the tool should really run.
+
+        A call that matches no recorded call really runs only if its tool is read-only and never needs approval. Any
+        other call without a match stops the whole trial.
+        """
+        found, run = await self._find_or_take(), self.state.run
         if not run.may_ask and (found.asked if found else self.tool.approval is True):
             raise halt(approvals.may_not_ask(run, self.tool.name))
         if found is not None:
@@ -64,31 +74,43 @@ class Replay:
         raise halt(divergence)
 
     @cached_property
-    def _of_tool(self) -> dict[str, str]:
+    def _tool_filter(self) -> dict[str, str]:
+        """Return the filters that select the recorded calls which this agent made to this tool."""
         return {"agent": self.state.run.name, "tool": offered_tool_name(self.tool.name)}
 
-    async def _recorded(self) -> RecordedCall | None:
+    async def _find_or_take(self) -> RecordedCall | None:
+        """Return the recorded call that is assigned to this call, first assigning an unused, equal call if necessary.
+
+        A call that was recorded for the same caller is preferred. Returns `None` if no unused call is equal.
+        """
         read, tree, key = self.database.read, self.state.tree, self.call.key
-        while (found := await read(recorded_calls.taken_by, tree, key, **self._of_tool)) is None:
+        while (found := await read(recorded_calls.taken_by, tree, key, **self._tool_filter)) is None:
             caller = self.state.path_of(self.call.step_key) if self.call.step_key else caller_of(self.state)
             if not (equal := await self._equal_calls(caller=caller) or await self._equal_calls()):
-                # Another attempt of this call may have taken the last one since.
-                return await read(recorded_calls.taken_by, tree, key, **self._of_tool)
+                # Another attempt at this call may have taken the last equal call in the meantime.
+                return await read(recorded_calls.taken_by, tree, key, **self._tool_filter)
             await self.database.write(self._take, equal)
         return found
 
-    async def _equal_calls(self, **narrower: str) -> list[int]:
-        """The positions of the first recorded calls that equal this one, and that no call has taken."""
-        after, wanted = -1, {**self._of_tool, **narrower, "taken_by": ""}
+    async def _equal_calls(self, **filters: str) -> list[int]:
+        """Return the positions of unused recorded calls whose agent, tool and arguments equal this call's.
+
+        Only the first page that has a match is returned. `filters` restricts the search further.
+        """
+        after, wanted = -1, {**self._tool_filter, **filters, "taken_by": ""}
         while page := await self.database.read(recorded_calls.page, self.state.tree, after, **wanted):
-            is_equal, after = await user_code.call(self._comparison), page[-1].position
-            equal: list[int] = await user_code.call(_positions, page, is_equal)
+            is_equal, after = await user_code.call(self._argument_matcher), page[-1].position
+            equal: list[int] = await user_code.call(_matching_positions, page, is_equal)
             if equal:
                 return equal
         return []
 
-    def _comparison(self) -> Callable[[Any], bool]:
-        """Validation makes `"5"` equal `5`. A factory's default differs each time, so equal JSON counts too."""
+    def _argument_matcher(self) -> Callable[[Any], bool]:
+        """Return a function that tests whether a recorded call's arguments equal this call's arguments.
+
+        Arguments are equal if they validate to the same values, so `"5"` can equal `5`. They are also equal if their
+        JSON is the same, because a default factory can give a different value in each validation.
+        """
         tool, own = self.tool, json_values.loads(self.args)
         schema, validated = tool.definition.parameters_json_schema, tool.parse(json_values.dumps(own))
         filled = with_defaults(schema, tool.unwrap_arguments(own))
@@ -103,16 +125,20 @@ class Replay:
         return is_equal
 
     def _take(self, session: Session, equal: Sequence[int]) -> None:
+        """Assign to this call one of the recorded calls at the positions in `equal`, unless it already has one."""
         state = current_run.lock(session)
-        if recorded_calls.taken_by(session, state.tree, self.call.key, **self._of_tool):
+        if recorded_calls.taken_by(session, state.tree, self.call.key, **self._tool_filter):
             return
         if free := recorded_calls.free_among(session, state.tree, equal):
-            position = free[min(self._waiting_before(session), len(free) - 1) if free[1:] else 0]
+            position = free[min(self._count_earlier_duplicates(session), len(free) - 1) if free[1:] else 0]
             recorded_calls.take(session, state.tree, position, self.call.key)
             events.add(session, state.run, "tool.started", tool=self.tool.name, attempt=1, recorded=True)
 
-    def _waiting_before(self, session: Session) -> int:
-        """How many like calls come before this one in its turn, and have no result yet. They all race here."""
+    def _count_earlier_duplicates(self, session: Session) -> int:
+        """Count the identical calls that come earlier in the same turn and have no recorded call assigned yet.
+
+        The calls of a turn run concurrently. Skipping this many matches gives them their results in the recorded order.
+        """
         response_id, index = messages.split_call_key(self.call.key)
         if self.call.step or not (response := messages.find(session, response_id)):
             return 0
@@ -120,15 +146,16 @@ class Replay:
         like = [
             messages.call_key(response_id, at) for at, one in enumerate(made[: int(index)]) if one == made[int(index)]
         ]
-        return sum(not recorded_calls.taken_by(session, self.state.tree, key, **self._of_tool) for key in like)
+        return sum(not recorded_calls.taken_by(session, self.state.tree, key, **self._tool_filter) for key in like)
 
     def _divergence(self, session: Session) -> Outcome:
-        made = _in_words(self.state.run.name, self.tool.name, json_values.loads(self.args))
-        nearest = "It has no recorded calls to match."
-        for wanted in (self._of_tool, {"agent": self.state.run.name}, {}):
+        """Return the trial's failure for a call with no match. The message shows the most similar recorded call."""
+        made = _format_call(self.state.run.name, self.tool.name, json_values.loads(self.args))
+        nearest = "The recording has no tool calls."
+        for wanted in (self._tool_filter, {"agent": self.state.run.name}, {}):
             if page := recorded_calls.page(session, self.state.tree, -1, **wanted):
-                words = {one.position: _in_words(one.agent, one.tool, one.args) for one in page}
-                best = max(page, key=lambda one: (_likeness(made, words[one.position]), not one.taken_by))
+                words = {one.position: _format_call(one.agent, one.tool, one.args) for one in page}
+                best = max(page, key=lambda one: (_similarity(made, words[one.position]), not one.taken_by))
                 used = ", and an earlier call has had its result" if best.taken_by else ""
                 nearest = f"The nearest recorded call is {words[best.position]}{used}."
                 break
@@ -136,17 +163,18 @@ class Replay:
         if self.state.tree.forked_from:
             advice = "To really run it, fork again, live."
         elif self.tool.may_need_approval:
-            advice = "It can need approval, so it never runs in a trial. Record the call, if it is right."
+            advice = "The tool can need approval, so it never runs in a trial. If the call is right, record it."
         return Outcome.failed(DIVERGED, f"The trial's call {made} has no match. {nearest} {advice}")
 
 
-def _positions(page: Sequence[Any], is_equal: Callable[[Any], bool]) -> list[int]:
+def _matching_positions(page: Sequence[Any], is_equal: Callable[[Any], bool]) -> list[int]:
     return [one.position for one in page if is_equal(one.args)]
 
 
-def _in_words(agent: str, tool: str, args: Any) -> str:
+def _format_call(agent: str, tool: str, args: Any) -> str:
+    """Format a tool call as `agent: tool(args)` for an error message, shortening long arguments."""
     return f"{agent}: {tool}({shortened(json_values.dumps(args), _LONGEST_SHOWN)})"
 
 
-def _likeness(first: str, second: str) -> float:
+def _similarity(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, first, second).ratio()

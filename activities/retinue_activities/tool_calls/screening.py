@@ -1,9 +1,11 @@
-"""A tool call's first stage: everything that has to pass before its body may start.
+"""The first stage of a tool call, which makes every check that must pass before the tool's body may start.
 
-The order is the checks that need only the record, such as the budget; then those that may run the user's code, which
-are authorization, validation and approval; and last the claim on one start of the body. For a plain call the second
-kind cannot fail, so its claim is taken together with the first kind, which saves a transaction. In a trial
-the recording answers in place of the second kind, and no call gets further unless its tool is read-only.
+First come the checks that need only the database, such as the budget. Next come the checks that may run the user's
+code: authorization, validation and approval. Last, the call takes a claim, which allows one start of the body.
+
+A plain call has no authorizer, approval or custom validator, so the second group cannot refuse it. Its claim is taken
+together with the first group, which saves a transaction. In a trial, the recording answers the call before the second
+group, and only a call to a read-only tool gets further.
 """
 
 import traceback
@@ -46,7 +48,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cleared:
-    """A call that has passed every check, and holds the claim on one start of its body."""
+    """A tool call that has passed every check, and holds the claim that allows its body to start once."""
 
     key: str
     tool: Tool
@@ -54,25 +56,27 @@ class Cleared:
     context: ToolContext
     state: RunState
     attempt: int
-    """The number of this start of the body, from 1."""
+    """How many times the body has been started for this call, including this time."""
 
 
 class _Refused(Exception):
-    """A check failed, so the body does not start."""
+    """A check failed, so the tool's body must not start. `outcome` is what the model is told."""
 
     def __init__(self, outcome: ToolOutcome) -> None:
         self.outcome = outcome
 
 
 class Screening:
+    """Makes the checks for one attempt at one tool call, and keeps what the later stages need to know."""
+
     state: RunState
     _args: str
 
     def __init__(self, installation: Installation, call: wire.ToolCall, deps: Any) -> None:
         self.approval: Approval | None = None
-        """The call's approval, once it has one."""
+        """The approval that was requested for this call, if any."""
         self.edited_args: dict[str, Any] | None = None
-        """The arguments that a person gave in place of the model's."""
+        """The arguments that an approver gave instead of the model's arguments, if any."""
         self._installation = installation
         self._database = installation.database
         self._call = call
@@ -80,11 +84,19 @@ class Screening:
         self._approved_schema: Mapping[str, Any] = {}
         self._earlier_attempts = 0
         self._attempt: int | None = None
-        self._unheard_claim: int | None = None
-        """A claim that an earlier try of this very activity took, for a body that the workflow has yet to start."""
+        self._reusable_claim: int | None = None
+        """The claim that an earlier attempt of this activity took for a remote tool, if any.
+
+        The workflow never received that attempt's reply, and so has not started the tool. The claim is used again.
+        """
 
     async def run(self) -> Cleared | ToolOutcome | wire.PendingApproval | wire.CallResult:
-        """Returns the cleared call; or its refusal; or the approval to wait for; or the result that it has already."""
+        """Make all the checks for the tool call, and return what should happen next.
+
+        `Cleared` means that the body may start. A `ToolOutcome` is a refusal, or a trial's recorded result, and still
+        has to be stored. A `PendingApproval` means that the workflow must wait. A `CallResult` is the result that an
+        earlier attempt has already stored.
+        """
         try:
             return await self._check()
         except _Refused as refused:
@@ -93,7 +105,8 @@ class Screening:
             return outcomes.refused_retry(name, outcome) if is_retry else outcome
 
     async def _check(self) -> Cleared | ToolOutcome | wire.PendingApproval | wire.CallResult:
-        match await self._check_record():
+        """Make the checks in order, and return the same values as `run`, except that a refusal raises `_Refused`."""
+        match await self._check_database():
             case wire.CallResult() as result:
                 return result
             case ToolOutcome() as refusal:
@@ -117,19 +130,25 @@ class Screening:
 
     @property
     def has_claim(self) -> bool:
-        """Whether this attempt may start the body."""
+        """Return whether this attempt holds the claim that allows the tool's body to start."""
         return self._attempt is not None
 
     @property
-    def _request(self) -> str:
+    def _request_id(self) -> str:
+        """Return an id for the workflow's request to start the tool. Retries of this activity get the same id."""
         return f"{self.state.run.execution_id} {self._call.remote_starts}"
 
     @property
     def _arguments(self) -> str:
+        """Return the JSON arguments to run the tool with: an approver's edit if there is one, or else the original."""
         return self._args if self.edited_args is None else json_values.dumps(self.edited_args)
 
-    async def _check_record(self) -> wire.CallResult | ToolOutcome | Outcome | None:
-        """Returns the call's result, its refusal or its run's end, if the record has one. It claims a plain call."""
+    async def _check_database(self) -> wire.CallResult | ToolOutcome | Outcome | None:
+        """Load the run, the call and its approval, and make the checks that need only the database.
+
+        Returns the call's stored result, a refusal, or the outcome with which the run must stop. Returns `None` if
+        screening should continue. A plain call also takes its claim in this transaction.
+        """
         call, plain_tool = self._call, self._plain_tool()
         writes = call.overdue or plain_tool is not None
 
@@ -141,10 +160,10 @@ class Screening:
             if row and row.result is not None:
                 return recorded_result(row)
             self._args, self._earlier_attempts = texts.get(session, call.args), row.starts if row else 0
-            if row and row.claimed_by == self._request:
-                self._unheard_claim, self._earlier_attempts = row.starts, row.starts - 1
+            if row and row.claimed_by == self._request_id:
+                self._reusable_claim, self._earlier_attempts = row.starts, row.starts - 1
             if asked := approvals.find(session, state.run.id, call.key):
-                self.approval = requesting.as_recorded(session, asked, self._installation)
+                self.approval = requesting.load_approval(session, asked, self._installation)
                 self._approved_schema = asked.reply_schema or {}
                 self.edited_args = self.approval.edited_args
                 if self.edited_args is None:
@@ -158,7 +177,10 @@ class Screening:
         return await (self._database.write if writes else self._database.read)(check)
 
     def _plain_tool(self) -> Tool | None:
-        """The call's tool, if the checks run none of the user's code, and only the record could make them fail."""
+        """Return the call's tool if only the database checks could still refuse the call, and otherwise `None`.
+
+        That holds if there is no authorizer or approval, and the arguments are inline, valid and of plain JSON types.
+        """
         registry, args = self._installation.tools, self._call.args
         tool = registry.tools.get(self._call.name)
         if tool is None or tool.may_need_approval or registry.authorizers:
@@ -170,19 +192,27 @@ class Screening:
         return None
 
     async def _replay(self) -> ToolOutcome | None:
+        """Validate a trial's call, and return its recorded outcome, or `None` if the tool should really run."""
         name = self._call.name
         tool = (await self._installation.tools_for(self.state.tree, [name])).require(name)
         await user_code.call(_validate, tool, self._args)
         return await Replay(self._database, self.state, self._call, tool, self._args).outcome()
 
     def _pending_approval(self) -> wire.PendingApproval | None:
+        """Return the approval that the call must wait for, or `None` if there is nothing to wait for.
+
+        Raises `_Refused` if the approval was rejected, has expired or was withdrawn.
+        """
         blocker = requesting.blocker(self.approval) if self.approval else None
         if isinstance(blocker, ToolOutcome):
             raise _Refused(blocker)
         return blocker
 
     def _drop_outdated_approval(self, tool: Tool) -> Approval | None:
-        """Set an approval aside if the tool's defaults have changed, since it would run with values that nobody saw."""
+        """Discard and return the call's approval if the tool's defaults have changed since the approval was requested.
+
+        The tool would otherwise run with values that no approver saw. Returns `None` if nothing was discarded.
+        """
         if self.approval is None:
             return None
         given = tool.unwrap_arguments(_as_object(self._arguments))
@@ -192,8 +222,12 @@ class Screening:
         return outdated
 
     async def _current_tool(self) -> Tool:
+        """Return the tool to call.
+
+        Raises `_Refused` if its MCP server cannot run it, or the call has no retries left.
+        """
         try:
-            tool = await self._supervised(self._installation.tools.ready(self._call.name))
+            tool = await self._supervised(self._installation.tools.current_tool(self._call.name))
         except NotStarted as error:
             raise _Refused(outcomes.not_started(self._call.name, str(error))) from None
         if self._earlier_attempts > tool.retries:
@@ -207,14 +241,17 @@ class Screening:
             try:
                 await self._supervised(_authorize(authorizers, context, args), context, tool.timeout)
             except TimedOut:
-                raise _Refused(outcomes.denied(tool.name, detail="Its authorization timed out.")) from None
-        if self._attempt:  # A plain call is quick to validate.
+                raise _Refused(outcomes.denied(tool.name, detail="The authorizer timed out.")) from None
+        if (
+            self._attempt
+        ):  # Only a plain call has its claim by now, and it is quick enough to validate on the event loop.
             return _validate(tool, args)
         with reading(await self._database.read(self._files_in, args) if tool.takes_files else {}):
             validated: Mapping[str, Any] = await self._supervised(user_code.call(_validate, tool, args))
         return validated
 
     def _files_in(self, session: Session, args: str) -> dict[str, File]:
+        """Load the files whose handles appear in the arguments and that this run may read, keyed by handle."""
         if len(found := files.linked(session, self.state.tree.lineage, handles_in(args))) > limits.FILES_AT_ONCE:
             raise _Refused(ToolOutcome(f"A call takes at most {limits.FILES_AT_ONCE} files.", "invalid_arguments"))
         return {info.handle: files.load(session, info) for info in found}
@@ -226,24 +263,30 @@ class Screening:
         return await self._supervised(_ask_approval_rule(tool, context, args), context)
 
     async def _claim(self, tool: Tool) -> int:
+        """Take the claim on one start of the tool's body, unless it is already held, and return the attempt's number.
+
+        Raises `_Refused` if the body may not start again.
+        """
         self._attempt = self._attempt or await self._database.write(self._take_claim, tool)
         if self._attempt is None:
             raise _Refused(outcomes.interrupted(tool.name))
         return self._attempt
 
     def _take_claim(self, session: Session, tool: Tool) -> int | None:
-        claim = self._unheard_claim or tool_calls.claim(
+        """Store a claim on one start of the tool's body, and return the attempt's number, or `None` if none is left."""
+        claim = self._reusable_claim or tool_calls.claim(
             session, self.state.run.id, self._call.key, tool.name, tool.retries
         )
         if isinstance(claim, Outcome):
             raise halt(claim)
         if claim and isinstance(tool, RemoteTool):
-            tool_calls.claim_for_workflow(session, self.state.run.id, self._call.key, self._request)
+            tool_calls.claim_for_workflow(session, self.state.run.id, self._call.key, self._request_id)
         return claim
 
     async def _supervised(
         self, work: Coroutine[Any, Any, T], context: ToolContext | None = None, timeout: timedelta | None = None
     ) -> T:
+        """Await `work` and return its result, but abort it if the run is stopped or `timeout` passes."""
         supervisor = Supervisor(self._installation.monitor, self.state, context._stop if context else None)
         return (await supervisor.run(work, timeout)).result()
 
@@ -262,6 +305,7 @@ class Screening:
 
 
 async def _authorize(authorizers: Iterable[Authorizer], context: ToolContext, args: str) -> None:
+    """Call each authorizer in turn, and raise `_Refused` unless every authorizer returns `True`."""
     name = context.tool
     for authorizer in authorizers:
         try:
@@ -276,6 +320,7 @@ async def _authorize(authorizers: Iterable[Authorizer], context: ToolContext, ar
 
 
 def _as_object(args: str) -> dict[str, Any]:
+    """Parse JSON arguments into a dict. Return an empty dict if the text is not a JSON object."""
     with suppress(ValueError):
         if isinstance(value := json_values.loads(args), dict):
             return value
@@ -283,6 +328,7 @@ def _as_object(args: str) -> dict[str, Any]:
 
 
 def _validate(tool: Tool, args: str) -> Mapping[str, Any]:
+    """Return the validated keyword arguments for the tool, or raise `_Refused` if validation fails."""
     try:
         return tool.parse(args)
     except ValueError as error:
@@ -292,6 +338,10 @@ def _validate(tool: Tool, args: str) -> Mapping[str, Any]:
 
 
 async def _ask_approval_rule(tool: Tool, context: ToolContext, args: Mapping[str, Any]) -> bool:
+    """Call the tool's `approval` function, and return whether the call needs approval.
+
+    If the function raises an exception or times out, the call needs approval.
+    """
     assert callable(tool.approval)
     try:
         return bool(await user_code.call_within(tool.timeout, tool.approval, context, args))

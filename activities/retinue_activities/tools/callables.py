@@ -1,4 +1,4 @@
-"""Looking through partials, decorators, classes and callable instances to the function that the user wrote."""
+"""Finds the function that the user wrote behind partials, decorators, classes and callable instances."""
 
 import inspect
 import re
@@ -12,23 +12,30 @@ WRITE_A_FUNCTION = "Register a function with named parameters that calls it"
 
 
 class UnusableCallable(Exception):
-    """The message says why a callable cannot be a tool, and what to do."""
+    """A callable cannot be used as a tool. The message says why, and how to fix it."""
 
 
 def name_of(function: object) -> str:
+    """Return the `__name__` of the callable or of a function that it wraps, or else the name of its class."""
     names = (getattr(layer, "__name__", None) for layer in _layers(function))
-    return next((name for name in names if name and name != "__call__"), type(_bound(function)).__name__)
+    return next((name for name in names if name and name != "__call__"), type(_instance_of(function)).__name__)
 
 
 def docstring_of(function: object) -> str | None:
-    """The first docstring from the outside in. That of an instance's class comes after that of its `__call__`."""
+    """Return the callable's docstring, or else the first docstring among the functions that it wraps.
+
+    For a callable instance, the docstring of `__call__` is preferred to the docstring of the class.
+    """
     layers = sorted(_layers(function), key=lambda layer: not hasattr(layer, "__name__"))
     docstrings = (layer.__doc__ for layer in layers if not isinstance(layer, partial) or "__doc__" in vars(layer))
     return next((text for text in docstrings if isinstance(text, str)), None)
 
 
 def is_for_pydantic_ai(given: object) -> bool:
-    """Whether it is a `Tool` of that library, or takes its `RunContext` first. This does not import it."""
+    """Return whether `given` is a `pydantic_ai.Tool`, or a function whose first parameter is a `RunContext`.
+
+    The check does not import Pydantic AI.
+    """
     if "pydantic_ai" not in sys.modules:
         return False
     if isinstance(given, sys.modules["pydantic_ai"].Tool):
@@ -40,6 +47,7 @@ def is_for_pydantic_ai(given: object) -> bool:
 
 
 def _is_run_context(annotation: object, names: Mapping[str, Any]) -> bool:
+    """Return whether an annotation means Pydantic AI's `RunContext`. A string annotation is looked up in `names`."""
     if isinstance(annotation, str):
         if (name := annotation.strip("'\"").partition("[")[0]) not in names:
             return name in ("RunContext", "pydantic_ai.RunContext")
@@ -48,26 +56,30 @@ def _is_run_context(annotation: object, names: Mapping[str, Any]) -> bool:
 
 
 def is_class(function: object) -> bool:
+    """Return whether the callable is a class, or wraps a class."""
     return any(isinstance(layer, type) for layer in _layers(function))
 
 
 def fixed_keywords(function: object) -> set[str]:
-    """The parameters to which a partial has given a value."""
+    """Return the names of the keyword arguments that a `functools.partial` has already supplied to the function."""
     return {name for layer in _layers(function) if isinstance(layer, partial) for name in layer.keywords}
 
 
 def parameters_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> list[inspect.Parameter]:
-    """The parameters that are left for a caller to give."""
+    """Return the function's parameters, except those that a `functools.partial` has already supplied."""
     try:
         signature = inspect.signature(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):
-        raise UnusableCallable(f"Python cannot tell its parameters. {WRITE_A_FUNCTION}") from None
+        raise UnusableCallable(f"Python cannot inspect its parameters. {WRITE_A_FUNCTION}") from None
     fixed = fixed_keywords(function)
     return [one for one in signature.parameters.values() if one.name not in fixed]
 
 
 def wrapper_accepts(function: Callable[..., Any], args: Sequence[object], keywords: Mapping[str, object]) -> bool:
-    """Whether the outermost layer takes this call. One that has no signature is trusted to pass it on."""
+    """Return whether the callable's own signature, ignoring any function that it wraps, accepts these arguments.
+
+    A wrapper that has no signature is assumed to accept them.
+    """
     try:
         inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
     except ValueError:
@@ -78,7 +90,10 @@ def wrapper_accepts(function: Callable[..., Any], args: Sequence[object], keywor
 
 
 def check(function: object) -> None:
-    """Raise `UnusableCallable` if a call would not run the code that the user means."""
+    """Raise `UnusableCallable` if the object is not callable, or if calling it by keyword would not run its body.
+
+    Examples are a generator function, and a method without an instance.
+    """
     if not callable(function):
         raise UnusableCallable(f"it is a {type(function).__name__}. Pass a function, and any option by keyword")
     *_, written = _layers(function)
@@ -88,13 +103,13 @@ def check(function: object) -> None:
     if isinstance(function, type) and any("__call__" in vars(base) for base in function.__mro__):
         raise UnusableCallable("it is a class whose instances are callable. Register an instance")
     if inspect.isfunction(function) and hasattr(function, "dispatch") and hasattr(function, "registry"):
-        raise UnusableCallable(f"singledispatch takes no argument by name. {WRITE_A_FUNCTION}")
+        raise UnusableCallable(f"a singledispatch function needs a positional argument. {WRITE_A_FUNCTION}")
     if inspect.isfunction(function) and _lacks_instance(function):
         raise UnusableCallable("it is a method without an instance. Register it as app.tool(instance.method)")
 
 
 def globals_of(function: object) -> dict[str, Any]:
-    """The module in which the function's annotations were written."""
+    """Return the globals of the module in which the function's annotations were written."""
     *_, written = _layers(function)
     if isinstance(written, type) and written.__module__ in sys.modules:
         return vars(sys.modules[written.__module__])
@@ -102,7 +117,10 @@ def globals_of(function: object) -> dict[str, Any]:
 
 
 def enclosing_locals(function: object, annotations: str) -> dict[str, Any]:
-    """The locals that these annotations name, from the running functions in which the function was defined."""
+    """Return the local variables that `annotations` mentions, from the functions that enclose a nested function.
+
+    Only enclosing functions that are still on the call stack are searched.
+    """
     *_, written = _layers(function)
     qualified_name, names = getattr(written, "__qualname__", ""), set(re.findall(r"\w+", annotations))
     found: dict[str, Any] = {}
@@ -115,7 +133,7 @@ def enclosing_locals(function: object, annotations: str) -> dict[str, Any]:
 
 
 def _layers(function: Any) -> Iterator[Any]:
-    """The callable, and each one that it hands a call on to."""
+    """Yield the callable and then each callable that it wraps, from the outermost to the innermost."""
     yield function
     if isinstance(function, partial):
         yield from _layers(function.func)
@@ -125,11 +143,13 @@ def _layers(function: Any) -> Iterator[Any]:
         yield from _layers(function.__call__)
 
 
-def _bound(function: object) -> object:
-    return _bound(function.func) if isinstance(function, partial) else getattr(function, "__self__", function)
+def _instance_of(function: object) -> object:
+    """Return the instance that a method is bound to, looking through partials. Return any other callable itself."""
+    return _instance_of(function.func) if isinstance(function, partial) else getattr(function, "__self__", function)
 
 
 def _lacks_instance(function: Callable[..., Any]) -> bool:
+    """Return whether the function is a method that was taken from its class, and so still needs `self` or `cls`."""
     owner = function.__qualname__.rpartition(".")[0]
     is_in_class = owner and not owner.endswith("<locals>")
     return bool(is_in_class) and any(str(one) in ("self", "cls") for one in parameters_of(function)[:1])

@@ -1,4 +1,4 @@
-"""What tools and their hooks are given."""
+"""The objects that tools, authorizers and approval rules receive, and the exceptions that say how a call ended."""
 
 import threading
 from collections.abc import Mapping
@@ -9,24 +9,24 @@ from retinue_registry.records.approvals import Approval
 
 
 class ToolError(Exception):
-    """Raise this in a tool to have the model read the message. Other exceptions are kept from it."""
+    """Raise this in a tool to send the message to the model. The model never sees the text of other exceptions."""
 
 
 class NotStarted(Exception):
-    """A call is known never to have reached its tool. The message is a sentence that says why, for the model."""
+    """The call certainly never reached its tool. The message is a sentence that tells the model why."""
 
 
 class OutcomeUnknown(Exception):
-    """A call was sent to another system and no answer came back, so it may or may not have had its effect."""
+    """The call was sent to another system and no answer came back, so the tool may or may not have run."""
 
 
 class UnreadableResult(Exception):
-    """A tool ran to its end, but what it gave back cannot be read. The message says why, for the operator."""
+    """The tool ran to its end, but its result cannot be read. The message tells the operator why."""
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """The run that a tool is called in."""
+    """Identifies the run in which a tool is called."""
 
     id: str
     name: str
@@ -38,7 +38,7 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call as the model made it, before its arguments are validated."""
+    """A tool call as the model made it, before its arguments are validated."""
 
     name: str
     args: Mapping[str, Any]
@@ -46,30 +46,33 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolContext:
-    """A tool's optional first parameter."""
+    """Information about the current call. A tool receives it by declaring a first parameter of this type."""
 
     run: RunInfo
     tool: str
     user: str | None
-    """The user that the root was started for. `metadata` is the root's too."""
+    """The user that the root run was started for. `metadata` also comes from the root run."""
     metadata: Mapping[str, Any]
     deps: Any
-    """What the app's `lifespan` yielded on this worker."""
+    """The value that the app's `lifespan` yielded on this worker."""
     idempotency_key: str
-    """A key that is the same on every attempt at this call. Pass it to services that take one."""
+    """A key that is the same on every attempt at this call. Pass it to services that accept an idempotency key."""
     approval: Approval | None = None
-    """The decision that lets this call run, if it needed one."""
+    """The approval that allowed this call to run, or `None` if the call needed no approval."""
     tenant: str | None = field(default=None, kw_only=True)
-    """The tenant that the tree belongs to."""
+    """The tenant that the run belongs to, if any."""
 
     _stop: threading.Event = field(default_factory=threading.Event, repr=False)
     _returned: threading.Event = field(default_factory=threading.Event, repr=False)
 
     @property
     def cancelled(self) -> bool:
-        """Whether the tool should stop: it timed out, or its run was cancelled or reached its deadline."""
+        """True if the tool should stop, because the call timed out or its run was cancelled or reached its deadline."""
         return self._stop.is_set()
 
     def wait_cancelled(self, seconds: float | None = None) -> bool:
-        """A blocking tool's `time.sleep` that ends early once `cancelled`, which it returns."""
+        """Block until the call is cancelled or `seconds` have passed, and return whether the call was cancelled.
+
+        Use this instead of `time.sleep` in a blocking tool.
+        """
         return self._stop.wait(seconds)

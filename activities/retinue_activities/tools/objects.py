@@ -1,4 +1,4 @@
-"""What there is to read in an object that is not plain data: its items, its own text, or its public attributes."""
+"""Extracts the readable content of an object that is not plain data: its items, its text or its public attributes."""
 
 import dataclasses
 import inspect
@@ -21,7 +21,10 @@ class NoReadableForm(Exception):
 
 
 def unpack(value: Any) -> object:
-    """The object as a scalar, a mapping or an iterable. What those hold may need unpacking in turn."""
+    """Convert an object to a scalar, a mapping or an iterable, whose items may themselves need unpacking.
+
+    Raises `NoReadableForm` if the object has nothing to show.
+    """
     kind = type(value)
     if (own := from_pydantic_ai(value)) is not value:
         return own
@@ -33,7 +36,7 @@ def unpack(value: Any) -> object:
         return _public(vars(value))
     if isinstance(value, Sequence) and (columns := _columns(value)):
         return with_distinct_keys(zip(columns, value, strict=True))
-    if hasattr(kind, "__array__") and hasattr(kind, "items"):  # A table or a labelled column, as in pandas
+    if hasattr(kind, "__array__") and hasattr(kind, "items"):  # This matches a pandas DataFrame or Series.
         return dict(value.items())
     if hasattr(kind, "tolist"):
         return value.tolist()
@@ -51,7 +54,7 @@ def unpack(value: Any) -> object:
 
 
 def with_distinct_keys(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    """A dict that loses no value: of two columns named `id`, the second becomes `id (2)`."""
+    """Build a dict from the pairs, renaming repeated keys so that no value is lost. A second `id` becomes `id (2)`."""
     result: dict[str, object] = {}
     repeats = Counter[str]()
     for name, value in pairs:
@@ -64,20 +67,26 @@ def with_distinct_keys(pairs: Iterable[tuple[str, object]]) -> dict[str, object]
 
 
 def from_pydantic_ai(value: object) -> Any:
-    """What one of that library's kinds of result stands for. Any other value is returned as it is."""
+    """Convert Pydantic AI's `BinaryContent` to a `File`, and its `ToolReturn` to the value inside.
+
+    Any other value is returned unchanged.
+    """
     if not type(value).__module__.startswith("pydantic_ai."):
         return value
     from pydantic_ai import BinaryContent, ToolReturn
 
     if isinstance(value, BinaryContent):
         return File(value.data, value.identifier, value.media_type)
-    if isinstance(value, ToolReturn):  # Its metadata is not for the model.
+    if isinstance(value, ToolReturn):  # The `metadata` field is left out, because it is not meant for the model.
         return {"result": value.return_value, "content": value.content} if value.content else value.return_value
     return value
 
 
 def _dump_model(model: Any) -> object:
-    """A pydantic model's own JSON. Where that would fail, or drain an iterator without bound, its fields."""
+    """Serialize a pydantic model in JSON mode.
+
+    If that fails, or if a field holds an iterator that might never end, return the fields as Python objects instead.
+    """
     fields = model.__pydantic_serializer__.to_python(model, by_alias=True, warnings=False)
     if not _holds_iterator(fields):
         with suppress(ValueError, NoReadableForm):
@@ -92,21 +101,22 @@ def _holds_iterator(value: object) -> bool:
 
 
 def _columns(row: Any) -> Sequence[str]:
-    """The names in a database row, as sqlite3 and SQLAlchemy give them."""
+    """Return the column names of a sqlite3 row, a SQLAlchemy row or a named tuple. Other sequences have no names."""
     return list(row.keys()) if hasattr(type(row), "keys") else getattr(row, "_fields", ())
 
 
 def _is_collection(value: object) -> bool:
+    """Return whether the value should be shown as its items, and not as its text."""
     if isinstance(value, UserString):
         return False
     if isinstance(value, Mapping | Sequence | Set | MappingView | Iterator | AsyncIterable):
         return True
-    # Some iterables, such as an IP network, are better known by their text. An ORM's query is not.
+    # An iterable with its own `__str__`, such as an IP network, is shown as text. An ORM query is shown as its rows.
     return isinstance(value, Iterable) and (type(value).__str__ is object.__str__ or hasattr(value, "all"))
 
 
 def _own_text(value: object) -> str:
-    """The text that the object's class gives it, unless that shows an address or a private attribute."""
+    """Return `str(value)`. Raise `NoReadableForm` if that fails, or shows a memory address or a private attribute."""
     try:
         text = str(value)
     except Exception as error:
@@ -118,7 +128,7 @@ def _own_text(value: object) -> str:
 
 
 def _attributes(value: object) -> dict[str, object]:
-    """What an instance holds, in slots or its `__dict__`. Properties are left out, since they may do anything."""
+    """Return the attributes in an object's slots and `__dict__`. Properties are left out, because they run code."""
     slots = [
         name
         for kind in reversed(type(value).__mro__)

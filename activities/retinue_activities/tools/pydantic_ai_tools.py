@@ -1,4 +1,4 @@
-"""Tools that were written for Pydantic AI. Import this late, as it brings that in."""
+"""Adapts tools that were written for Pydantic AI. Import this module lazily, because it imports Pydantic AI."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,20 +19,26 @@ from retinue_activities.tools.tool import Tool
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.field_errors import Mismatch
 
-_CANNOT_HONOUR = {
-    "prepare": "it has `prepare`, and here a definition says which tools an agent has. Use app.authorize for the rest",
-    "sequential": "it is `sequential`, and here a turn's calls run at once. Set the model's parallel_tool_calls: false",
-    "defer_loading": "it has `defer_loading`, and here every tool of an agent is offered. Remove that",
+_UNSUPPORTED_OPTIONS = {
+    "prepare": (
+        "it has `prepare`, but in Retinue an agent's definition lists its tools. Use app.authorize to restrict calls"
+    ),
+    "sequential": (
+        "it is `sequential`, but Retinue runs a turn's calls concurrently. Set the model's parallel_tool_calls: false"
+    ),
+    "defer_loading": "it has `defer_loading`, but Retinue shows a model all of its agent's tools. Remove that option",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class PydanticAiTool(Tool):
+    """A tool that takes its schema, its validation and its function from a `pydantic_ai.Tool`."""
+
     original: pydantic_ai.Tool[Any]
 
     def _check_function(self) -> None:
         self._check_name()
-        for option, reason in _CANNOT_HONOUR.items():
+        for option, reason in _UNSUPPORTED_OPTIONS.items():
             if getattr(self.original, option):
                 raise self._invalid(reason)
 
@@ -82,7 +88,10 @@ class PydanticAiTool(Tool):
 
 
 def adapted(given: Any, name: str | None, timeout: timedelta, **options: Any) -> PydanticAiTool:
-    """A `Tool`, or a function that takes a `RunContext`. Its own timeout and `requires_approval` hold."""
+    """Convert a `pydantic_ai.Tool`, or a function that takes a `RunContext`, to a Retinue tool.
+
+    If the Pydantic AI tool sets its own timeout or `requires_approval`, that setting overrides the option given here.
+    """
     try:
         tool = given if isinstance(given, pydantic_ai.Tool) else pydantic_ai.Tool(given, takes_ctx=True)
     except Exception as error:
@@ -93,7 +102,10 @@ def adapted(given: Any, name: str | None, timeout: timedelta, **options: Any) ->
 
 
 def tools_of(toolset: object) -> tuple[list[pydantic_ai.Tool[Any]], float | None]:
-    """Its tools, and their shared timeout."""
+    """Return the tools of a Pydantic AI `FunctionToolset`, and the toolset's timeout in seconds.
+
+    Raises an `invalid_tool` error for any other kind of toolset, or if the toolset uses a feature that Retinue lacks.
+    """
     if not isinstance(toolset, pydantic_ai.FunctionToolset):
         fix = "Add the FunctionToolset inside it, or use app.add_mcp_server for an MCP server"
         raise RetinueError("invalid_tool", f"A {type(toolset).__name__} finds its tools as it runs. {fix}.")
@@ -102,22 +114,23 @@ def tools_of(toolset: object) -> tuple[list[pydantic_ai.Tool[Any]], float | None
         for own in ("get_tools", "call_tool")
     ):
         message = (
-            f"{type(toolset).__name__} overrides get_tools or call_tool, which would not be called. Add its tools."
+            f"{type(toolset).__name__} overrides get_tools or call_tool, which Retinue would not call. "
+            "Register each of its tools with app.tool."
         )
         raise RetinueError("invalid_tool", message)
     if toolset._instructions:
-        message = "The toolset has instructions, and here those are part of an agent's definition. Move them there."
+        message = "The toolset has instructions, which Retinue would not send. Move them to the agent's definition."
         raise RetinueError("invalid_tool", message)
     return list(toolset.tools.values()), toolset.timeout
 
 
 def _as_run_context(context: ToolContext) -> pydantic_ai.RunContext[Any]:
-    no_model: Any = None  # A tool may run on another worker than its model's turn, or in a flow.
+    no_model: Any = None  # A tool may run in a flow, or on a different worker from the one that called the model.
     return pydantic_ai.RunContext(
         deps=context.deps,
         model=no_model,
         usage=RunUsage(),
-        max_retries=1,  # So `last_attempt` is false: the model may always try again.
+        max_retries=1,  # This keeps `last_attempt` false, because the model may always try again.
         tool_name=context.tool,
         tool_call_id=context.idempotency_key,
         tool_call_approved=context.approval is not None,

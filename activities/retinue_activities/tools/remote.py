@@ -1,4 +1,4 @@
-"""Tools whose body is a Temporal activity or workflow, on a worker that knows nothing of Retinue."""
+"""Defines tools whose body is a Temporal activity or workflow, which runs on a worker that need not use Retinue."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -20,7 +20,10 @@ Target = Literal["activity", "workflow"]
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteTool(Tool):
-    """Its function is never called here. It only gives the schema."""
+    """A tool that runs as a Temporal activity or child workflow.
+
+    `function` only supplies the schema, and is not called.
+    """
 
     target: Target
     type_name: str
@@ -31,19 +34,24 @@ class RemoteTool(Tool):
         super()._check_options()
         parameters = self._signature.parameters.values()
         if self._signature.context or any(one.kind is not one.POSITIONAL_OR_KEYWORD for one in parameters):
-            raise self._invalid("Temporal passes arguments by position, and no ToolContext. Change its parameters")
+            raise self._invalid("Temporal passes only positional arguments, and no ToolContext. Change its parameters")
         if self.task_queue is not None and not (isinstance(self.task_queue, str) and self.task_queue.strip()):
             raise self._invalid("task_queue must be the name of a queue")
         if self.heartbeat_timeout is not None and self.heartbeat_timeout < SHORTEST_WAIT:
             raise self._invalid("heartbeat_timeout must be 1 ms or more")
 
-    def positional(self, args: Mapping[str, Any]) -> list[str]:
-        """Every argument, as JSON. A worker uses its type hints only if none is left out."""
+    def positional_arguments(self, args: Mapping[str, Any]) -> list[str]:
+        """Return the value of every parameter as JSON, in order, using the default where `args` has no value.
+
+        A Temporal worker converts arguments to their annotated types only if no argument is left out.
+        """
         values = (args.get(name, parameter.default) for name, parameter in self._signature.parameters.items())
         return [pydantic_core.to_json(value, by_alias=True).decode() for value in values]
 
 
 class ToolOptions(TypedDict, total=False):
+    """The options of `app.tool` that also apply to toolsets, activity tools and workflow tools."""
+
     name: str | None
     timeout: timedelta | float | str
     approval: ApprovalRule
@@ -61,13 +69,15 @@ def remote_tool(
     heartbeat_timeout: timedelta | None,
     **options: Unpack[ToolOptions],
 ) -> RemoteTool:
-    function, type_name = _as_temporal_knows_it(given, target)
+    """Build a tool from an `@activity.defn` function, or from the run method of a `@workflow.defn` class."""
+    function, type_name = _function_and_type_name(given, target)
     fields: dict[str, Any] = {"approval": False, "retries": 0, "approvers": None, "remember": True}
     fields |= options
     fields["name"] = options.get("name") or type_name
     fields["timeout"] = parse_duration(options.get("timeout", DEFAULT_TIMEOUT))
     fields["expires"] = parse_expiry(options.get("expires", DEFAULT_EXPIRY))
-    # The call's own activities only screen and record. As local ones, they leave the body alone in Temporal's UI.
+    # Retinue's own activities only check the call and store its result. They are local activities, so that Temporal's
+    # UI shows just the user's activity or workflow.
     return RemoteTool(
         function,
         **fields,
@@ -79,8 +89,11 @@ def remote_tool(
     )
 
 
-def _as_temporal_knows_it(function: Callable[..., Any], target: Target) -> tuple[Callable[..., Any], str]:
-    """The function without its `self`, and the name under which its worker knows it."""
+def _function_and_type_name(function: Callable[..., Any], target: Target) -> tuple[Callable[..., Any], str]:
+    """Return the function without its `self` parameter, and its activity type or workflow type in Temporal.
+
+    Raises an `invalid_tool` error if the function is not defined as an activity or a workflow.
+    """
     from temporalio import activity, workflow
 
     if target == "activity":

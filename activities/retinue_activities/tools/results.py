@@ -1,7 +1,7 @@
-"""What a tool returned, as the text that the model reads.
+"""Converts the value that a tool returned to the text that the model reads.
 
-Reading a result can run the user's code: an iterator, a `__str__`, a serializer. So it is done in a thread, and
-stops once the result is known to be over the size limit.
+Reading a value can run the user's code, such as an iterator, a `__str__` method or a serializer. So the value is read
+in a thread, and reading stops as soon as the result is known to be over the size limit.
 """
 
 import base64
@@ -30,32 +30,36 @@ T = TypeVar("T")
 _COMMON_SCALARS = (date, Decimal, UUID)
 _ITEMS_PER_THREAD = 256
 _DIGITS_PER_BIT = 0.30102
-_MOST_DIGITS = 100_000  # Printing an integer takes quadratic time, and holds the GIL.
+_MAX_DIGITS = 100_000  # Printing an integer takes quadratic time, and holds the GIL.
 
 
 class Rendered(NamedTuple):
+    """A tool's result, converted to text for the model."""
+
     text: str
     is_json: bool
     files: tuple[File, ...] = ()
-    """Those whose handles are in the text."""
+    """The files whose handles appear in the text."""
 
 
 def as_text(value: object) -> Rendered:
-    """The text, and whether it is JSON. Raises `UnreadableResult`.
+    """Convert a tool's return value to text for the model. A string stays text, and other values become JSON.
 
-    The text of a result that is over the size limit may be incomplete, and is still over the limit.
+    If the value is over the size limit, the text may be incomplete, but is still over the limit. Raises
+    `UnreadableResult` if the value cannot be converted.
     """
     if isinstance(value, Rendered):
         return value
     if isinstance(rendered := _Reader(threading.Event()).start(value), Rendered):
         return rendered
-    raise UnreadableResult("It holds an async iterator, which needs an event loop.")
+    raise UnreadableResult("The result holds an async iterator, which cannot be read without an event loop.")
 
 
 async def call_and_render(body: Callable[[], object], stop: threading.Event, returned: threading.Event) -> Rendered:
-    """Run a body and read its result, until `stop` is set. Raises the body's own error, or `UnreadableResult`.
+    """Call a tool's body, and convert its return value to text. Setting `stop` aborts the conversion.
 
-    `returned` is set once the body has returned, and only the reading is left.
+    `returned` is set as soon as the body has returned, so that the caller can tell a slow body from a slow conversion.
+    Raises the body's own exception, or `UnreadableResult` if the conversion fails.
     """
     reader = _Reader(stop)
 
@@ -76,36 +80,41 @@ async def call_and_render(body: Callable[[], object], stop: threading.Event, ret
 
 
 class _Reader:
-    """Turns one result into plain data, and that into JSON."""
+    """Converts one tool result to plain data, and then converts that data to JSON."""
 
     def __init__(self, stop: threading.Event) -> None:
         self._stop = stop
         self._size = 0
-        """Never more than the bytes that the data so far takes as JSON."""
+        """A lower bound on the size in bytes of the JSON for the data that has been read so far."""
         self._ancestors: set[int] = set()
         self._data: object = None
         self._files: dict[str, File] = {}
         self._unread: list[tuple[AsyncIterable[object], list[object]]] = []
-        """Each async iterator, with the list that has its place in the data."""
+        """The async iterators that are still to be read, each with the list in `_data` that will get its items."""
 
     def start(self, value: object) -> "Rendered | _Reader":
-        """The text; or this reader, if there are async iterators for `finish` to read."""
+        """Read the value and return its text. If the value holds async iterators, return this reader instead.
+
+        The caller must then await `finish`, which reads those iterators.
+        """
         if isinstance(value := from_pydantic_ai(value), str):
             return Rendered(well_formed(value), False)
-        with _reading():
+        with _errors_as_unreadable():
             self._data = self._collect(value)
         if self._files and isinstance(self._data, str):
             return Rendered(self._data, False, tuple(self._files.values()))
         return self if self._unread else self._render()
 
     async def finish(self) -> Rendered:
-        with _reading():
+        """Read the async iterators that `start` found, and return the text of the whole result."""
+        with _errors_as_unreadable():
             for source, items in self._unread:
                 await self._drain(source, items)
         rendered: Rendered = await user_code.call(self._render)
         return rendered
 
     async def _drain(self, source: AsyncIterable[object], items: list[object]) -> None:
+        """Append an async iterator's items to `items` as plain data, stopping early at the size limit."""
         async with AsyncExitStack() as stack:
             if isinstance(source, AsyncGenerator):
                 stack.push_async_callback(source.aclose)
@@ -120,23 +129,26 @@ class _Reader:
             items += await user_code.call(self._collect, batch)
 
     def _render(self) -> Rendered:
-        with _reading():
+        with _errors_as_unreadable():
             return Rendered(
                 pydantic_core.to_json(self._data, inf_nan_mode="null").decode(), True, tuple(self._files.values())
             )
 
     def _collect(self, value: object) -> Any:
+        """Convert a value to plain data, and remember the files that the value contains."""
         with collecting(self._files):
-            return self._plain(value)
+            return self._to_plain(value)
 
     def _is_full(self) -> bool:
+        """Return whether the result is over the size limit. Raises `UnreadableResult` if the call has been stopped."""
         if self._stop.is_set():
             raise UnreadableResult("The call was stopped while its result was read.")
         return self._size > limits.TEXT_BYTES
 
-    def _plain(self, value: object) -> Any:
+    def _to_plain(self, value: object) -> Any:
+        """Convert a value to data of JSON's types, recursively, and add its size to the running total."""
         if isinstance(value, Enum):
-            return self._plain(value.value)
+            return self._to_plain(value.value)
         if isinstance(value, str):
             self._size += len(value) + 2
             return well_formed(value)
@@ -145,59 +157,64 @@ class _Reader:
         if value is None or isinstance(value, float):
             self._size += 3
             return value
-        if isinstance(value, _COMMON_SCALARS):  # `unpack` gives the same, several times slower.
-            return self._plain(pydantic_core.to_jsonable_python(value))
+        if isinstance(value, _COMMON_SCALARS):  # `unpack` gives the same value, but is several times slower.
+            return self._to_plain(pydantic_core.to_jsonable_python(value))
         if isinstance(value, (bytes, bytearray, memoryview)):
-            return self._plain(_decoded(bytes(value)))
+            return self._to_plain(_decoded(bytes(value)))
         if isinstance(value, File):
-            return self._plain(mention(value))
+            return self._to_plain(mention(value))
         if id(value) in self._ancestors:
-            return self._plain("<circular reference>")
+            return self._to_plain("<circular reference>")
         self._ancestors.add(id(value))
         try:
             return self._compound(value if isinstance(value, (dict, list, tuple)) else unpack(value))
         except NoReadableForm:
-            if len(self._ancestors) == 1:  # It is the whole result.
+            if len(self._ancestors) == 1:  # The unreadable object is the whole result, so there is nothing to show.
                 raise
-            return self._plain(f"<unreadable {type(value).__name__}>")
+            return self._to_plain(f"<unreadable {type(value).__name__}>")
         finally:
             self._ancestors.discard(id(value))
 
     def _integer(self, value: int) -> int | str:
+        """Return the integer, or its digits as a string if it is too long for Python's JSON parser."""
         digits = int(value.bit_length() * _DIGITS_PER_BIT) or 1
-        if digits > _MOST_DIGITS:
-            raise ValueError(f"An integer has more than {_MOST_DIGITS:,} digits.")
+        if digits > _MAX_DIGITS:
+            raise ValueError(f"An integer has more than {_MAX_DIGITS:,} digits.")
         self._size += digits
-        # Python refuses to parse a longer one, so a flow could not read it back.
+        # Python refuses to parse a longer integer, so a flow could not read the result back.
         return value if digits < sys.int_info.default_max_str_digits else pydantic_core.to_json(value).decode()
 
     def _compound(self, value: object) -> object:
+        """Convert a mapping or an iterable to plain data.
+
+        An async iterator becomes a list that `finish` fills later.
+        """
         if isinstance(value, Mapping):
-            return with_distinct_keys(self._each(value.items(), self._entry))
+            return with_distinct_keys(self._read_items(value.items(), self._entry))
         if isinstance(value, AsyncIterable):
             items: list[object] = []
             self._unread.append((value, items))
             return items
         if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-            return self._each(value, self._plain)
-        return self._plain(value)
+            return self._read_items(value, self._to_plain)
+        return self._to_plain(value)
 
     def _entry(self, entry: tuple[object, object]) -> tuple[str, object]:
-        return self._key(entry[0]), self._plain(entry[1])
+        return self._key(entry[0]), self._to_plain(entry[1])
 
     def _key(self, key: object) -> str:
-        """The key as pydantic writes it, where it can."""
+        """Convert a mapping's key to a string, in the same way as pydantic for the types that pydantic supports."""
         if not isinstance(key, str) or isinstance(key, Enum):
             try:
                 [key] = pydantic_core.to_jsonable_python({key: None})
             except Exception:
-                key = _Reader(self._stop)._plain([key])[0]
+                key = _Reader(self._stop)._to_plain([key])[0]
         text = well_formed(key) if isinstance(key, str) else as_text(key).text
         self._size += len(text) + 3
         return text
 
-    def _each(self, source: Iterable[Any], read: Callable[[Any], T]) -> list[T]:
-        """Read the items, until the result is over the size limit."""
+    def _read_items(self, source: Iterable[Any], read: Callable[[Any], T]) -> list[T]:
+        """Return `read(item)` for each item of `source`, stopping early once the result is over the size limit."""
         items, done = iter(source), []
         try:
             for item in items:
@@ -207,14 +224,17 @@ class _Reader:
                     break
         finally:
             if isinstance(items, Generator):
-                items.close()  # Its clean-up has to run in this thread too.
+                items.close()  # The generator's clean-up must run in the thread that iterated it.
         self._size += 0 if done else 1
         return done
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
-    """The tool has returned by now, so an error here must not look like its failure, which could be retried."""
+def _errors_as_unreadable() -> Iterator[None]:
+    """Convert any error in the `with` block, except a `ToolError`, to `UnreadableResult`.
+
+    The tool has already returned, so the error must not look like a failure of the tool, which could be retried.
+    """
     try:
         yield
     except (ToolError, UnreadableResult):
@@ -224,6 +244,7 @@ def _reading() -> Iterator[None]:
 
 
 def _decoded(data: bytes) -> str:
+    """Decode the bytes as UTF-8. If they are not valid UTF-8, return them in base64 with the prefix "base64:"."""
     with suppress(UnicodeDecodeError):
         return data.decode()
     return f"base64:{base64.b64encode(data).decode()}"

@@ -1,4 +1,4 @@
-"""A tool. Registering one is cheap and does no I/O; a schema is built when a worker needs it."""
+"""Defines `Tool`. Registering a tool is cheap and does no I/O, because its schema is built only on first use."""
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -31,6 +31,8 @@ DecisionAuthorizer = Callable[[Approval, Actor], bool | Awaitable[bool]]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that a model or a flow can call, with the options that were given to `app.tool`."""
+
     function: Callable[..., Any]
     name: str
     timeout: timedelta
@@ -47,6 +49,7 @@ class Tool:
         self._check_options()
 
     def _check_function(self) -> None:
+        """Raise an `invalid_tool` error if the function or its name cannot be used for a tool."""
         try:
             callables.check(self.function)
             self._signature.check()
@@ -56,7 +59,7 @@ class Tool:
 
     def _check_name(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
-            raise self._invalid("providers take only 1 to 64 ASCII letters, digits, _ and -. Pass name=")
+            raise self._invalid("providers accept only names of 1 to 64 ASCII letters, digits, _ and -. Pass name=")
         if self.name.startswith(BACKGROUND_TOOL_PREFIX):
             raise self._invalid(f"names that start with {BACKGROUND_TOOL_PREFIX} are Retinue's own. Rename it")
 
@@ -72,7 +75,7 @@ class Tool:
         if not isinstance(self.approvers, str | None) or self.approvers == "":
             raise self._invalid("approvers must be the name of one group")
         if self.approvers and self.approval is False:
-            raise self._invalid("it names approvers, and never asks them. Pass approval=True")
+            raise self._invalid("it has approvers, but never needs approval. Pass approval=True")
         if self.expires is not None and not SHORTEST_WAIT <= self.expires <= LONGEST_EXPIRY:
             raise self._invalid("expires must be from 1 ms to 10 years, or None for never")
 
@@ -82,10 +85,12 @@ class Tool:
 
     @property
     def has_plain_parameters(self) -> bool:
+        """Return whether every parameter has a built-in JSON type, so that validation runs none of the user's code."""
         return self._signature.is_plain
 
     @property
     def definition(self) -> "ToolDefinition":
+        """Return the name, description and parameter schema that the model sees."""
         return self._schema.definition
 
     @cached_property
@@ -93,22 +98,33 @@ class Tool:
         return repr(HANDLE_PATTERN) in repr(self.definition.parameters_json_schema)
 
     def argument_problem(self, names: Collection[str]) -> str | None:
+        """Return an error message if `names` has an unknown argument or lacks a required one, or else `None`."""
         return self._signature.argument_problem(names)
 
     def parse(self, args: str) -> dict[str, Any]:
-        """Validate a call's JSON into the body's keyword arguments. Raises `ValueError`, or a validator's own error."""
+        """Validate a call's JSON arguments, and return them as keyword arguments for the tool's function.
+
+        Raises `ValueError` if the arguments are invalid. A validator that the user wrote can raise any exception.
+        """
         return self._schema.parse(args)
 
     def load_arguments(self, args: str) -> dict[str, Any]:
-        """A valid call's arguments as plain JSON, in which a `Decimal` keeps every digit."""
+        """Parse a valid call's arguments into plain JSON data, keeping every digit of a value for a `Decimal`."""
         return self._schema.load(args)
 
     def unwrap_arguments(self, args: dict[str, Any]) -> dict[str, Any]:
-        """The arguments in the shape that the tool's schema shows, if the model used another that is accepted too."""
+        """Return the arguments in the shape that the tool's schema shows.
+
+        If a pydantic model is the tool's only parameter, a call may nest the fields under the parameter's name. This
+        method removes that nesting.
+        """
         return self._schema.unwrap(args)
 
     async def call(self, context: ToolContext, args: Mapping[str, Any]) -> results.Rendered:
-        """Run the body and read its result, which may be lazy. Raises the body's own error, or `UnreadableResult`."""
+        """Call the tool's function, and convert its return value to text, which includes reading any iterators in it.
+
+        Raises the function's own exception, or `UnreadableResult` if the value cannot be converted.
+        """
         return await results.call_and_render(self._signature.bind(context, args), context._stop, context._returned)
 
     @cached_property
@@ -122,7 +138,7 @@ class Tool:
         try:
             return FunctionSchema.of(self._signature, self.name)
         except Exception as error:
-            problem = f"its signature gives no JSON schema. Use types that pydantic takes. ({error})"
+            problem = f"its signature gives no JSON schema. Use types that pydantic supports. ({error})"
             raise self._invalid(problem) from error
 
     def _invalid(self, problem: str) -> RetinueError:
