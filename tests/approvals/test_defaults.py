@@ -1,4 +1,4 @@
-"""What was approved is what runs, also where the model left an argument to its default."""
+"""What was approved is what runs, even if the model left out an argument that has a default."""
 
 from decimal import Decimal
 from typing import Literal
@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sqlalchemy import update
 
 from retinue import Retinue
-from retinue.testing import Call, call
+from retinue.testing import call
 from retinue_registry.common.schema_defaults import same_defaults, with_defaults
 from retinue_registry.store.sql.tables import RuleRow
 from tests.support.scripts import heard, report
@@ -63,6 +63,7 @@ async def test_an_edit_that_gives_the_argument_holds_whatever_the_default_become
     assert refunds == [5]
 
 
+@pytest.mark.database
 async def test_an_edit_is_kept_when_the_call_asks_again_and_its_rule_does_not_cover_the_new_default(world):
     refunds = []
     handle = await start(world, deployment(world, refunds, amount=10))
@@ -92,24 +93,19 @@ async def test_a_rule_stored_without_a_default_applies_until_that_default_change
     assert refunds == [10, 10]
 
 
-async def test_a_lone_model_under_its_parameters_name_is_shown_as_its_fields(world):
-    @world.app.tool(approval=True)
-    def charge(card: Card): ...
+async def test_a_lone_model_under_its_parameters_name_is_shown_as_its_fields(app, ask):
+    @app.tool(approval=True)
+    def pay(card: Card): ...
 
-    await world.tool_user("b", "charge", card={"kind": "card", "fee": 500})
-    async with world.worker():
-        [approval] = await world.pending(await world.start("b"))
-    assert approval.args == {"kind": "card", "fee": 500}
+    assert (await ask({"card": {"kind": "card", "fee": 500}})).args == {"kind": "card", "fee": 500}
 
 
-async def test_an_approval_shows_every_digit_of_a_decimal(world):
-    @world.app.tool(approval=True)
+@pytest.mark.database
+async def test_an_approval_shows_every_digit_of_a_decimal(app, ask):
+    @app.tool(approval=True)
     def pay(amount: Decimal): ...
 
-    await world.agent("b", Call("pay", '{"amount": 12345678901234567.89}'), report, tools=["pay"])
-    async with world.worker():
-        [approval] = await world.pending(await world.start("b"))
-    assert approval.args == {"amount": "12345678901234567.89"}
+    assert (await ask('{"amount": 12345678901234567.89}')).args == {"amount": "12345678901234567.89"}
 
 
 class Card(BaseModel):

@@ -10,12 +10,12 @@ from tests.support.refusals import refused
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
 
-DEADLINE = timedelta(seconds=12)  # The callees have to do their work in it, also on a busy machine.
+DEADLINE = timedelta(seconds=5)  # The callees' own work must fit into this time, even on a busy machine.
 ESCALATE = {"approvals": "escalate", "child_deadline": DEADLINE, "wait_timeout": "3d"}
 
 
 async def warm_up(world):
-    """A worker's first model call imports a provider, which would use up a short deadline."""
+    """Make one model call, because the first call imports a provider's SDK, which could use up a short deadline."""
     await world.agent("warm", "up")
     await world.run("warm")
 
@@ -42,7 +42,7 @@ async def test_a_grandchild_is_approved_after_the_deadlines_of_both_callers(worl
 @pytest.mark.slow
 async def test_the_clock_of_a_caller_runs_again_after_the_decision(world, payer):
     await payer()
-    steps = [call("payer", query="go"), fail(429, retry_after=3600)]  # It has no activity to notice the deadline.
+    steps = [call("payer", query="go"), fail(429, retry_after=3600)]  # No activity runs that could see the deadline.
     await world.agent("middle", *steps, callable_agents=["payer"], sub_agents={"call_mode": "tool", **ESCALATE})
     await world.caller("top", "middle", **ESCALATE)
     await warm_up(world)
@@ -67,7 +67,7 @@ async def test_one_caller_on_refuse_keeps_the_request_out_of_the_inbox(world, pa
 @pytest.mark.slow
 async def test_a_request_is_withdrawn_at_wait_timeout(world, payer):
     paid = await payer()
-    await world.caller("top", "payer", approvals="escalate", child_deadline="7s", wait_timeout="8s")
+    await world.caller("top", "payer", approvals="escalate", child_deadline="3900ms", wait_timeout="4s")
     await warm_up(world)
     run = await world.run("top")
     [approval] = await world.app.approvals.list(status=None)

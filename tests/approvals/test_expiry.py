@@ -11,6 +11,7 @@ from retinue_registry.store.sql.tables import ApprovalRow
 PAST, FUTURE = timedelta(hours=-1), timedelta(hours=1)
 
 
+@pytest.mark.database
 @pytest.mark.parametrize(
     ("stored", "expires", "cutoff", "expected"),
     [

@@ -2,42 +2,44 @@ import pytest
 from sqlalchemy import update
 
 from retinue import Retinue, RetinueError
+from retinue_activities.upkeep import hook_dispatcher
 from retinue_registry.store.sql.tables import OutboxRow
 from tests.support.dumps import dump
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
-async def world(make_world):
+async def world(make_world, monkeypatch):
+    monkeypatch.setattr(hook_dispatcher, "_POLL_SECONDS", 0.05)
     return await make_world(worker=False)
 
 
-async def test_hooks_hear_of_requests_decisions_expiries_and_ended_roots(world, payer):
+@pytest.mark.database
+async def test_hooks_are_notified_of_requests_decisions_expiries_and_ended_roots(world, payer):
     await payer()
     world.app.tool(name="hasty", approval=True, expires="1ms")(lambda: None)
     await world.tool_user("impatient", "hasty")
     await world.caller("top", "impatient", approvals="escalate")
-    told = []
+    received = []
     for kind in ("approval.requested", "approval.decided", "approval.expired", "run.ended"):
         world.app.on(kind)(
-            lambda event: told.append((event.kind, event.run.name if event.run else event.approval.agent))
+            lambda event: received.append((event.kind, event.run.name if event.run else event.approval.agent))
         )
 
     async with world.worker():
         await world.run("top")
         handle = await world.start("payer")
         await world.app.approvals.approve((await world.pending(handle))[0].id)
-        await eventually(lambda: len(told) == 6)
+        await eventually(lambda: len(received) == 6)
 
-    assert sorted(told) == [
+    assert sorted(received) == [
         *(("approval.decided", "payer"), ("approval.expired", "impatient")),
         *(("approval.requested", "impatient"), ("approval.requested", "payer")),
         *(("run.ended", "payer"), ("run.ended", "top")),
     ]
 
 
-@pytest.mark.slow
-async def test_a_hook_that_always_fails_is_retried_with_one_id_and_holds_nothing_up(world, payer, monkeypatch):
+async def test_a_hook_that_always_fails_is_retried_with_one_id_and_holds_nothing_up(world, payer, monkeypatch, clock):
     monkeypatch.setenv("RETINUE_TEMPORAL_UI_URL", "https://temporal.example")
     world.app = Retinue(**world.settings)
     paid, failures, successes = await payer(), [], []
@@ -49,7 +51,7 @@ async def test_a_hook_that_always_fails_is_retried_with_one_id_and_holds_nothing
         [approval] = await world.pending(handle)
         await world.app.approvals.approve(approval.id)
         await handle.result()
-        await eventually(lambda: len(failures) >= 3)
+        await eventually(lambda: clock.advance(seconds=0.5) or len(failures) >= 3)
 
     assert (set(failures), len(successes), paid) == ({(successes[0], approval.url)}, 1, [300])
     assert approval.url.startswith("https://temporal.example/")
@@ -61,7 +63,7 @@ def test_an_unknown_event_is_refused_at_decoration():
 
 
 async def test_an_event_that_the_first_release_had_half_delivered_reaches_only_the_other_hooks(world):
-    told = []
+    received = []
     await world.agent("a", "done")
     async with world.worker():
         await world.run("a")
@@ -72,13 +74,13 @@ async def test_an_event_that_the_first_release_had_half_delivered_reaches_only_t
 
     @world.app.on("run.ended")
     def mail(event):
-        told.append(("mail", event.id))
+        received.append(("mail", event.id))
 
     @world.app.on("run.ended")
     def chat(event):
-        told.append(("chat", event.id))
+        received.append(("chat", event.id))
 
     async with world.worker():
-        await eventually(lambda: told)
+        await eventually(lambda: received)
     tables = await dump(world.app)
-    assert (told, tables["retinue_notices"], tables["retinue_deliveries"]) == ([("chat", event.id)], [], [])
+    assert (received, tables["retinue_notices"], tables["retinue_deliveries"]) == ([("chat", event.id)], [], [])

@@ -1,4 +1,4 @@
-"""The requests that are open to some groups, and their count, from each interface."""
+"""Listing, filtering and counting the approvals in the inbox."""
 
 import pytest
 
@@ -24,3 +24,11 @@ async def test_the_filters_choose_the_same_requests_everywhere(world):
         counts = [(await api.get(f"/api/approvals/count?{query}")).json() for query in ("", "mine=true", "agent=f")]
         assert counts == [{"count": 4}, {"count": 2}, {"count": 3}]
         assert ["ours?" in (await api.get(f"/?agent={name}")).text for name in ("f", "other")] == [True, False]
+
+
+@pytest.mark.database
+async def test_the_inbox_is_paged_newest_first(app, add_pay_tool, ask):
+    add_pay_tool()
+    everything = [await ask({"amount": amount}) for amount in range(5)][::-1]
+    assert await app.approvals.list() == everything
+    assert await app.approvals.list(after=everything[1].id, limit=2) == everything[2:4]

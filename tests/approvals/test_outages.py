@@ -49,7 +49,7 @@ async def test_a_run_resumes_on_its_own_version_after_everything_around_it_was_r
         steps = [call("refund", amount=300), [call("pinned", query="go"), call("unpinned", query="go")], report]
         settings = {"tools": ["refund"], "sub_agents": {"call_mode": "tool"}}
         await world.agent("support", *steps, callable_agents=["pinned@1", "unpinned"], **settings)
-        async with cli.serving("worker", RETINUE_APP="app.py"):  # Leaving kills the worker, and then the server.
+        async with cli.serving("worker", RETINUE_APP="app.py"):  # The worker is killed at the end of this block.
             run = await (await world.start("support")).result(until="paused")
 
     for callee in ("pinned", "unpinned"):
@@ -70,7 +70,8 @@ async def test_a_run_resumes_on_its_own_version_after_everything_around_it_was_r
     assert (run.tree_usage.total_tokens, resumed.tree_usage.total_tokens) == (TOKENS, 5 * TOKENS)
 
 
-async def test_the_run_goes_on_when_the_decider_dies_between_the_database_and_temporal(world, payer):
+@pytest.mark.sweeper
+async def test_the_run_continues_when_the_decider_dies_between_the_database_and_temporal(world, payer):
     paid = await payer()
     handle = await world.start("payer")
     [approval] = await world.pending(handle)

@@ -7,7 +7,7 @@ from tests.support import mcp_raw_server
 
 
 class Tools:
-    """An app's tool registry with the one server `s`, used as a turn and a tool call use it."""
+    """Lists and calls the tools of the MCP server `s` through an app's tool registry, as a run does."""
 
     def __init__(self, **options):
         app = Retinue()
@@ -20,8 +20,8 @@ class Tools:
     async def call(self, name="reply", /, **args):
         return await (await self.registry.current_tool(f"s.{name}")).function(**args)
 
-    async def ending(self, name="reply", /, **args):
-        """The call's result, or its exception as "Type: message"."""
+    async def outcome(self, name="reply", /, **args):
+        """Call a tool, and return its result, or its exception as "Type: message"."""
         try:
             return await self.call(name, **args)
         except Exception as error:
@@ -36,7 +36,7 @@ async def server():
 
 @pytest.fixture
 async def connect(server):
-    """Gives the `Tools` of a raw server, over "json", "sse" or "stdio"."""
+    """Return a function that gives the `Tools` of a raw server, over "json", "sse" or "stdio"."""
     made = []
 
     def connect(transport="json", *flags, **options):

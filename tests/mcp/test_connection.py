@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 
 PAGE = {"body": "<html>", "kind": "text/html"}
 ERROR = {"error": {"code": -32603, "message": "Broken."}}
-ENDINGS = [
+OUTCOMES = [
     *(({"status": status, **PAGE}, "NotStarted") for status in (302, 401, 403, 405, 413, 429)),
     *(({"status": status, **PAGE}, "OutcomeUnknown") for status in (202, 408, 500, 502, 503, 504, 524)),
     ({"status": 429, **ERROR}, "NotStarted"),
@@ -32,10 +32,10 @@ async def test_each_failure_says_whether_the_tool_ran_is_sent_once_and_spares_a_
     running = asyncio.create_task(tools.call(hold=True, result=text("held")))
     await eventually(lambda: server.calls)
 
-    assert [(args, (await tools.ending(**args)).partition(":")[0]) for args, _ in ENDINGS] == ENDINGS
+    assert [(args, (await tools.outcome(**args)).partition(":")[0]) for args, _ in OUTCOMES] == OUTCOMES
 
     server.release.set()
-    assert (await running, server.calls[1:]) == ("held", [args for args, _ in ENDINGS])
+    assert (await running, server.calls[1:]) == ("held", [args for args, _ in OUTCOMES])
 
 
 async def test_a_run_sends_a_call_again_only_if_its_outcome_is_unknown(world, server):
@@ -59,22 +59,22 @@ async def test_calls_that_find_their_session_expired_run_once_in_one_new_session
 
 async def test_a_call_that_no_session_admits_or_that_cannot_connect_did_not_start(connect, server):
     tools, server.refusals = connect(), {"tools/call": 404}
-    assert (await tools.ending()).startswith("NotStarted: The MCP server 's' turned it away (HTTP 404")
+    assert (await tools.outcome()).startswith("NotStarted: The MCP server 's' turned it away (HTTP 404")
     await tools.registry.current_tool("s.reply")
     with server.refusing_connections():
-        assert await tools.ending() == "NotStarted: The MCP server 's' is unavailable."
+        assert await tools.outcome() == "NotStarted: The MCP server 's' is unavailable."
         await tools.registry.disconnect()
 
 
 async def test_the_log_says_why_a_handshake_failed(connect, server, caplog):
     server.refusals = {"initialize": 401}
-    assert await connect().ending() == "NotStarted: The MCP server 's' is unavailable."
+    assert await connect().outcome() == "NotStarted: The MCP server 's' is unavailable."
     assert "HTTP 401. It needs other credentials" in caplog.text
 
 
 async def test_a_call_to_a_server_that_never_finishes_its_handshake_did_not_start():
     tools = Tools(command=[sys.executable, "-c", "import sys; sys.stdin.read()"], timeout=0.2)
-    assert await tools.ending() == "NotStarted: The MCP server 's' is unavailable."
+    assert await tools.outcome() == "NotStarted: The MCP server 's' is unavailable."
     await tools.registry.disconnect()
 
 
@@ -86,5 +86,5 @@ async def test_a_process_that_died_is_started_again_and_loses_only_the_call_that
     await eventually(lambda: not session.takes_requests)
 
     second = int(await tools.call())
-    assert (await tools.ending(drop=True)).startswith("OutcomeUnknown")
+    assert (await tools.outcome(drop=True)).startswith("OutcomeUnknown")
     assert len({first, second, int(await tools.call())}) == 3

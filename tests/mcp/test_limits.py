@@ -1,15 +1,17 @@
-"""A server that sends too much costs only the call, or the tool, that it sent too much for."""
+"""An oversized message from an MCP server affects only the call or the tool that the message is about."""
 
 import asyncio
 
 import pytest
 
+from retinue_activities.mcp import stdio_lines
+from retinue_registry.common import json_schemas
 from retinue_registry.common.limits import KIB, MCP_TOOLS, MESSAGE_BYTES, MIB
 from tests.support.mcp_raw_server import REPLY, text
 
 
 @pytest.mark.parametrize(
-    ("transport", "args", "ending"),
+    ("transport", "args", "outcome"),
     [
         ("json", {}, "UnreadableResult"),
         ("sse", {}, "OutcomeUnknown"),
@@ -17,20 +19,20 @@ from tests.support.mcp_raw_server import REPLY, text
         ("stdio", {"id_last": True}, "UnreadableResult"),
     ],
 )
-async def test_a_message_over_the_limit_ends_its_call_and_no_other(connect, transport, args, ending):
+async def test_a_message_over_the_limit_ends_its_call_and_no_other(connect, transport, args, outcome):
     tools = connect(transport)
     process = await tools.call()
-    refused, beside = await asyncio.gather(tools.ending(size=MESSAGE_BYTES, **args), tools.call(result=text("é")))
-    assert (refused[:100].partition(":")[0], "limit of 16 MiB" in refused) == (ending, True)
+    refused, beside = await asyncio.gather(tools.outcome(size=MESSAGE_BYTES, **args), tools.call(result=text("é")))
+    assert (refused[:100].partition(":")[0], "limit of 16 MiB" in refused) == (outcome, True)
     assert (beside, await tools.call()) == ("é", process)
 
 
-@pytest.mark.slow
-async def test_a_process_whose_line_never_ends_is_stopped_and_started_again(connect):
+async def test_a_process_whose_line_never_ends_is_stopped_and_started_again(connect, monkeypatch):
+    monkeypatch.setattr(stdio_lines, "STREAM_BYTES", MESSAGE_BYTES + 2 * MIB)
     tools = connect("stdio")
     first = await tools.call()
     [session] = tools.registry.servers["s"]._connection._sessions
-    assert (await tools.ending(endless=True)).startswith("OutcomeUnknown")
+    assert (await tools.outcome(endless=True)).startswith("OutcomeUnknown")
     await asyncio.wait([session.holder])
     assert await tools.call() != first
 
@@ -41,7 +43,7 @@ async def test_a_list_of_tools_ends_at_the_limit(connect, server, caplog):
     assert "'number 1001'. This tool and all later ones are left out" in caplog.text
 
 
-async def test_so_does_one_of_large_pages(connect, server, caplog):
+async def test_a_list_of_large_pages_ends_at_the_size_limit(connect, server, caplog):
     server.pages = [[{**REPLY, "name": f"t{page}", "title": "x" * 6 * MIB}] for page in range(5)]
     assert list(await connect().offered()) == ["s_t0", "s_t1"]
     assert "'number 3'. This tool and all later ones are left out" in caplog.text
@@ -65,7 +67,8 @@ async def test_a_tool_that_is_too_large_is_left_out_or_cut_down(connect, server,
         assert f"has a faulty tool, '{name}'" in caplog.text
 
 
-async def test_a_result_that_takes_too_long_to_check_is_passed_on(connect, server, caplog):
+async def test_a_result_that_takes_too_long_to_check_is_passed_on(connect, server, caplog, monkeypatch):
+    monkeypatch.setattr(json_schemas, "_CHECK_SECONDS", 0.1)
     server.pages = [[{**REPLY, "outputSchema": {"properties": {"n": {"pattern": "(?=.*x)a"}}}}]]
     result = {"n": "a" * 200_000}
     assert await connect().call(result={"structuredContent": result}) == result

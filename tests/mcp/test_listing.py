@@ -38,7 +38,7 @@ async def test_tools_are_listed_once_and_again_when_they_change_or_one_is_missin
         return list(await tools.offered()) == ["s_announced"]
 
     await eventually(has_changed)
-    assert await tools.ending() == "NotStarted: The MCP server 's' has no tool named 'reply' now."
+    assert await tools.outcome() == "NotStarted: The MCP server 's' has no tool named 'reply' now."
 
 
 async def test_a_throttled_listing_costs_neither_the_tools_nor_a_running_call(connect, server, monkeypatch, caplog):

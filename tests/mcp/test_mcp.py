@@ -2,10 +2,12 @@ import asyncio
 import logging
 import socket
 import sys
+import time
 
 import pytest
 
 from retinue.testing import call
+from retinue_activities.mcp import servers
 from tests.support import mcp_server
 from tests.support.postgres import free_port
 from tests.support.refusals import refused
@@ -61,22 +63,25 @@ async def test_mcp_tools_pass_through_the_registry_and_their_secrets_go_nowhere(
 
 
 @pytest.mark.slow
-async def test_a_server_that_changes_its_tools_or_dies_in_mid_run_gives_tool_errors(world, endpoint):
+async def test_a_server_that_changes_its_tools_or_dies_in_mid_run_gives_tool_errors(world, endpoint, monkeypatch):
+    monkeypatch.setattr(servers, "_LISTING_SECONDS", 3600)  # Only the test decides when the list of tools is old.
     world.app.add_mcp_server("files", **endpoint)
-    read = call("files_read", path="a")
-    await world.agent(
-        "a",
-        call("files_forget"),
-        read,
-        call("files_die"),
-        read,
-        report,
-        tools=["files.read", "files.forget", "files.die"],
-    )
+    server, read = world.app._tools.servers["files"], call("files_read", path="a")
+
+    async def read_after_the_next_listing(request):
+        server._stale_at = time.monotonic()
+        await server.refresh()
+        await eventually(lambda: "files.read" not in [tool.name for tool in server.all_tools()])
+        return read
+
+    steps = [call("files_forget"), read, read_after_the_next_listing, call("files_die"), read, report]
+    await world.agent("a", *steps, tools=["files.read", "files.forget", "files.die"])
     run = await world.run("a")
-    _, gone, died, after = (unwrap(request.results[0]) for request in world.provider.requests[1:])
+
+    _, still_listed, unlisted, died, after = (unwrap(request.results[0]) for request in world.provider.requests[1:])
+    assert "Unknown tool" in still_listed  # The call reached the server, and these are the server's words.
+    assert unlisted == "The call to 'files.read' did not run. The MCP server 'files' has no tool named 'read' now."
     assert (run.status, "outcome is unknown" in died) == ("completed", True)
-    assert "Unknown tool" in gone or "no tool named 'read' now" in gone  # The server's words, until the next listing.
     assert after == (
         '["a"]'
         if "command" in endpoint

@@ -40,10 +40,10 @@ RESULTS = [
 async def test_an_answer_of_any_shape_is_read_and_keeps_secrets_out(connect, transport, caplog):
     caplog.set_level("INFO")
     tools = connect(transport, env={"TOKEN": SECRET})
-    assert [await tools.ending(result=result) for result, _ in RESULTS] == [expected for _, expected in RESULTS]
+    assert [await tools.outcome(result=result) for result, _ in RESULTS] == [expected for _, expected in RESULTS]
     error = {"code": -32000, "message": f"Bad {SECRET}", "data": {"field": "n"}}
-    assert await tools.ending(error=error) == "ToolError: Bad [redacted] {'field': 'n'}"
-    assert await tools.ending(error="no object") == UNREADABLE
+    assert await tools.outcome(error=error) == "ToolError: Bad [redacted] {'field': 'n'}"
+    assert await tools.outcome(error="no object") == UNREADABLE
     assert len(await tools.call(size=1_200_000)) == 1_200_000
     assert SECRET not in caplog.text
 

@@ -129,15 +129,15 @@ async def test_a_schedule_and_temporals_cli_start_a_flow_with_plain_json(world):
     await eventually(outputs)
 
 
-@pytest.mark.parametrize("args", [[], ["text"], [{"agent": "a", "input": "go"}], [{"name": "a", "input": 5}]])
-async def test_a_malformed_request_fails_its_workflow_at_once(world, args):
+async def test_a_malformed_request_fails_its_workflow_at_once(world):
     await world.agent("a", "hello")
     client = await world.app._engine.client()
-    with pytest.raises(WorkflowFailureError) as failure:
-        await client.execute_workflow(
-            "RetinueAgent", args=args, id=str(uuid.uuid4()), task_queue=world.settings["task_queue"]
-        )
-    assert failure.value.cause.type == "invalid_input"
+    for args in ([], ["text"], [{"agent": "a", "input": "go"}], [{"name": "a", "input": 5}]):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await client.execute_workflow(
+                "RetinueAgent", args=args, id=str(uuid.uuid4()), task_queue=world.settings["task_queue"]
+            )
+        assert failure.value.cause.type == "invalid_input", args
 
 
 async def test_a_workflows_file_can_register_tools_and_ask_for_decimals(retinue_temporal, monkeypatch):

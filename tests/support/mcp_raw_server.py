@@ -1,4 +1,4 @@
-"""An MCP server on no SDK, as odd as a test asks. Run as a program, it serves stdio.
+"""An MCP server that uses no SDK, so that it can break the protocol. When run as a program, it serves stdio.
 
 The arguments of a call to its tool `reply` say how to answer: with a `result` or an `error`, or over HTTP with a
 `status`, a `body` and its `kind`. With `drop` it hangs up, and with `hold` it waits for `release`.
@@ -25,16 +25,16 @@ class RawServer:
         self.sse = sse
         self.pages = [[REPLY]]
         self.received = Counter()
-        """By method, the requests that came in a valid session."""
+        """The number of requests that came in a valid session, for each method."""
         self.calls = []
         self.sessions = set()
         self.expired_status = 404
         self.refusals = {}
-        """By method, the HTTP status to refuse it with."""
+        """Maps a method to the HTTP status with which its requests are refused."""
         self.release = asyncio.Event()
 
     def answer(self, request):
-        """The messages that a request gets."""
+        """Return the messages to send for a request: any notifications, and then the response."""
         params, notices = request.get("params", {}), []
         match request["method"]:
             case "initialize":

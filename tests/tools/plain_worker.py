@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 from temporalio import activity, workflow
@@ -54,7 +55,12 @@ async def main(address, task_queue):
     client = await Client.connect(address)
     runner = UnsandboxedWorkflowRunner()
     async with Worker(
-        client, task_queue=task_queue, activities=[transcribe], workflows=[Render], workflow_runner=runner
+        client,
+        task_queue=task_queue,
+        activities=[transcribe],
+        workflows=[Render],
+        workflow_runner=runner,
+        max_heartbeat_throttle_interval=timedelta(milliseconds=100),  # A cancel arrives in the reply to a heartbeat.
     ):
         assert not [name for name in sys.modules if name.startswith("retinue")]
         print("ready", flush=True)

@@ -1,17 +1,17 @@
-"""What the model is told of a call that did not simply succeed."""
+"""What the model reads about a tool call that gave no result."""
 
-import pytest
-
+from retinue import ToolError
+from retinue.testing import call
 from retinue_activities.tools.context import NotStarted
-from tests.support.scripts import heard
+from tests.support.scripts import heard, report
+from tests.support.waiting import eventually
 
 
-@pytest.mark.slow
 async def test_a_denied_retry_does_not_say_that_nothing_ran(world):
     starts = []
     world.app.authorize(lambda ctx, call: not starts)
 
-    @world.app.tool(retries=1, timeout="2s")
+    @world.app.tool(retries=1, timeout="1s")
     def pay():
         starts.append(1)
         world.release.wait()
@@ -22,24 +22,23 @@ async def test_a_denied_retry_does_not_say_that_nothing_ran(world):
     assert "was denied" in (await world.events(run, "tool.failed"))[0].error
 
 
-@pytest.mark.parametrize(
-    ("errors", "said", "unsaid"),
-    [
-        ([NotStarted("It is down.")], "did not run. It is down.", "unknown"),
-        ([TimeoutError(), NotStarted("It is down.")], "outcome is unknown", "did not run"),
-        ([TimeoutError(), KeyError()], "An earlier attempt at this call may have had its effect", "did not run"),
-    ],
-)
-async def test_only_a_call_with_no_earlier_attempt_is_said_not_to_have_run(world, errors, said, unsaid):
-    left = list(errors)
+async def test_only_a_call_with_no_earlier_attempt_is_said_not_to_have_run(world):
+    errors = {
+        "down": [NotStarted("It is down.")],
+        "down on retry": [TimeoutError(), NotStarted("It is down.")],
+        "fails twice": [TimeoutError(), KeyError()],
+    }
 
     @world.app.tool(retries=1)
-    def pay():
-        raise left.pop(0)
+    def pay(case: str):
+        raise errors[case].pop(0)
 
-    await world.tool_user("a", "pay")
-    [text] = heard(await world.run("a"))
-    assert (said in text, unsaid in text, left) == (True, False, [])
+    await world.agent("a", [call("pay", case=case) for case in errors], report, tools=["pay"])
+    down, down_on_retry, failed_twice = heard(await world.run("a"))
+    assert down == "The call to 'pay' did not run. It is down."
+    assert ("outcome is unknown" in down_on_retry, "did not run" in down_on_retry) == (True, False)
+    assert failed_twice == "The tool 'pay' failed. An earlier attempt at this call may have had its effect."
+    assert not any(errors.values())
 
 
 async def test_a_step_whose_tool_ran_is_not_retried_for_its_result(world):
@@ -49,13 +48,33 @@ async def test_a_step_whose_tool_ran_is_not_retried_for_its_result(world):
     assert ((await world.run("f")).steps[0].error.code, starts) == ("result_too_large", [1])
 
 
-async def test_a_tool_whose_result_takes_too_long_to_read_is_not_run_again(world):
-    starts = []
+async def test_a_tool_whose_lazy_result_fails_or_takes_too_long_to_read_is_not_run_again(world):
+    closed, starts = [], []
 
-    @world.app.tool(retries=2, timeout="2s")
-    def pay():
-        starts.append(1)
-        return (world.release.wait() for _ in range(1))
+    def slow():
+        try:
+            while not world.release.wait(0.05):
+                yield 1
+        finally:
+            closed.append(1)
 
-    await world.tool_user("a", "pay")
-    assert (heard(await world.run("a")), starts) == (["The tool 'pay' ran, but the result could not be read."], [1])
+    def refusing():
+        raise ToolError("No page 2.")
+        yield
+
+    results = {
+        "failing": (1 / n for n in [1, 0]),
+        "slow": slow(),
+        "stuck": (world.release.wait() for _ in range(1)),
+        "refusing": refusing(),
+    }
+
+    @world.app.tool(retries=2, timeout="1s")
+    def pay(case: str):
+        starts.append(case)
+        return results[case]
+
+    await world.agent("a", [call("pay", case=case) for case in results], report, tools=["pay"])
+    assert heard(await world.run("a")) == ["The tool 'pay' ran, but the result could not be read."] * 3 + ["No page 2."]
+    assert sorted(starts) == sorted(results)
+    await eventually(lambda: closed)

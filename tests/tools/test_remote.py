@@ -22,7 +22,7 @@ from tests.tools.plain_worker import Render, transcribe
 
 @pytest.fixture
 async def world(make_world):
-    """It has a key, which the other worker lacks."""
+    """A world with an encryption key, which the plain worker does not have."""
     Path("remote.log").touch()
     world = await make_world(encryption_keys=[Fernet.generate_key().decode()])
     world.gpu = world.id("gpu")
@@ -41,6 +41,10 @@ async def gpu(world, temporal):
     await process.wait()
 
 
+async def worker_in_this_process(world, *activities):
+    return Worker(await Client.connect(world.settings["temporal"]), task_queue=world.gpu, activities=activities)
+
+
 def starts():
     return [line.split() for line in Path("remote.log").read_text().splitlines()]
 
@@ -51,7 +55,7 @@ async def transcriber(world, *urls, **options):
 
 
 @pytest.mark.slow
-async def test_they_run_as_what_they_are_and_pass_the_same_checks(world, gpu):
+async def test_remote_tools_run_as_activities_and_child_workflows_and_pass_the_same_checks(world, gpu):
     await transcriber(world, "fine", "refuse", "crash", "private", 7)
     world.app.add_workflow_tool(Render.run, task_queue=world.gpu, approval=True)
     world.app.authorize(lambda ctx, call: "private" not in str(call.args))
@@ -89,7 +93,7 @@ async def test_they_run_as_what_they_are_and_pass_the_same_checks(world, gpu):
 
 @pytest.mark.slow
 async def test_a_lost_activity_is_unknown_and_starts_once(world, gpu):
-    await transcriber(world, "endless", heartbeat_timeout="2s", timeout="3h")
+    await transcriber(world, "endless", heartbeat_timeout="1s", timeout="3h")
     handle = await world.start("a")
     await eventually(starts)
     gpu.kill()
@@ -97,14 +101,14 @@ async def test_a_lost_activity_is_unknown_and_starts_once(world, gpu):
 
 
 @pytest.mark.slow
-async def test_retries_start_it_again_under_the_same_id(world, gpu):
+async def test_retries_start_the_activity_again_under_the_same_id(world, gpu):
     await transcriber(world, "crash", retries=2)
     run = await world.run("a")
     assert (len(starts()), len({id for _, id in starts()})) == (3, 1)
     assert await world.kinds(run, "tool.") == ["tool.started", "tool.retrying"] * 2 + ["tool.started", "tool.failed"]
 
 
-async def test_a_claim_that_the_workflow_never_heard_of_still_starts_it(world, gpu, monkeypatch):
+async def test_a_claim_whose_reply_the_workflow_never_received_still_starts_the_activity(world, monkeypatch):
     prepare_call, failures = remote.prepare_call, [retryable("worker_shutdown", "The worker gave the activity up.")]
 
     def after_a_death(*arguments):
@@ -114,17 +118,19 @@ async def test_a_claim_that_the_workflow_never_heard_of_still_starts_it(world, g
 
     monkeypatch.setattr(remote, "prepare_call", after_a_death)
     await transcriber(world, "fine")
-    assert (heard(await world.run("a")), len(starts()), failures) == (['{"text":"10s of en"}'], 1, [])
+    async with await worker_in_this_process(world, transcribe):
+        run = await world.run("a")
+    assert (heard(run), len(starts()), failures) == (['{"text":"10s of en"}'], 1, [])
 
 
-async def test_with_no_worker_on_its_queue_it_did_not_run(world):
-    await transcriber(world, "fine", timeout="1s")
-    assert heard(await world.run("a")) == ["The call to 'transcribe' did not run. No worker took it within 1s."]
+async def test_a_call_with_no_worker_on_its_queue_did_not_run(world):
+    await transcriber(world, "fine", timeout="100ms")
+    assert heard(await world.run("a")) == ["The call to 'transcribe' did not run. No worker took it within 100ms."]
 
 
 @pytest.mark.slow
-async def test_both_are_cancelled_with_their_run_and_a_resume_starts_neither_again(world, gpu):
-    world.app.add_activity_tool(transcribe, task_queue=world.gpu, timeout="1h", heartbeat_timeout="5s")
+async def test_remote_calls_are_cancelled_with_their_run_and_a_resume_does_not_start_them_again(world, gpu):
+    world.app.add_activity_tool(transcribe, task_queue=world.gpu, timeout="1h", heartbeat_timeout="1m")
     world.app.add_workflow_tool(Render.run, task_queue=world.gpu, timeout="1h")
     calls = [call("gpu_transcribe", clip={"url": "endless"}), call("Render", scene="endless")]
     await world.agent("a", calls, report, tools=["gpu_transcribe", "Render"])
@@ -145,7 +151,7 @@ async def test_both_are_cancelled_with_their_run_and_a_resume_starts_neither_aga
     assert len(starts()) == 2
 
 
-async def test_the_kit_runs_them_on_its_own_queue(app, retinue_kit):
+async def test_the_kit_runs_activity_tools_on_its_own_queue(app, retinue_kit):
     app.add_activity_tool(transcribe, task_queue="gpu")
     async with retinue_kit(app, activities=[transcribe]) as kit:
         await kit.apply(
@@ -162,28 +168,28 @@ def test_what_temporal_does_not_know_is_refused(app):
 
 
 async def test_an_activity_that_its_workers_shutdown_cuts_off_is_unknown(world):
-    started, queue = asyncio.Event(), world.id("gpu")
+    started = asyncio.Event()
 
     @activity.defn
     async def charge() -> None:
         started.set()
         await asyncio.Event().wait()
 
-    world.app.add_activity_tool(charge, task_queue=queue)
+    world.app.add_activity_tool(charge, task_queue=world.gpu)
     await world.tool_user("a", "charge")
-    async with Worker(await Client.connect(world.settings["temporal"]), task_queue=queue, activities=[charge]):
+    async with await worker_in_this_process(world, charge):
         handle = await world.start("a")
         await started.wait()
     assert "Its outcome is unknown" in (await handle.result()).output
 
 
-@pytest.mark.parametrize(("value", "read"), [(b"\xff\x00", "base64:/wA="), ([float("nan")], [None])])
-async def test_an_odd_result_reads_as_an_ordinary_tools_does(world, value, read):
+async def test_bytes_and_nan_from_an_activity_read_as_they_do_from_an_ordinary_tool(world):
     @activity.defn
-    async def odd():
-        return value
+    async def odd(binary: bool):
+        return b"\xff\x00" if binary else [float("nan")]
 
-    world.app.add_activity_tool(odd, task_queue=(queue := world.id("gpu")))
-    await world.flow("f", {"name": "call", "tool": "odd"})
-    async with Worker(await Client.connect(world.settings["temporal"]), task_queue=queue, activities=[odd]):
-        assert (await world.run("f")).output == read
+    world.app.add_activity_tool(odd, task_queue=world.gpu)
+    steps = [{"name": name, "tool": "odd", "args": {"binary": name == "bytes"}} for name in ("bytes", "nan")]
+    await world.flow("f", *steps)
+    async with await worker_in_this_process(world, odd):
+        assert [step.output for step in (await world.run("f")).steps] == ["base64:/wA=", [None]]

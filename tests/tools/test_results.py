@@ -24,13 +24,9 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr, field_serializer
 from sqlalchemy import result_tuple
 
-from retinue import ToolError
-from retinue.testing import call
 from retinue_activities.tools.context import UnreadableResult
-from retinue_activities.tools.results import as_text
+from retinue_activities.tools.results import as_text, call_and_render
 from retinue_registry.common import limits
-from tests.support.scripts import heard, report
-from tests.support.waiting import eventually
 
 
 class Plain:
@@ -152,51 +148,32 @@ def test_an_endless_iterator_is_read_only_to_the_size_limit(wrap):
     assert limits.TEXT_BYTES < size < 2 * limits.TEXT_BYTES
 
 
-async def test_a_lazy_result_is_read_as_part_of_a_body_that_runs_once(world):
-    starts, threads, closed = [], [], []
+async def text_of(body):
+    return (await call_and_render(body, stop=threading.Event(), returned=threading.Event())).text
 
-    def cursor():
-        return {"rows": sqlite3.connect(":memory:").execute("select 1")}
+
+async def pages(source):
+    for item in source:
+        yield item
+
+
+async def test_a_cursor_is_read_in_the_thread_that_made_it():
+    assert await text_of(lambda: {"rows": sqlite3.connect(":memory:").execute("select 1")}) == '{"rows":[[1]]}'
+
+
+async def test_an_async_tools_generator_is_not_read_on_the_event_loop():
+    threads = []
 
     async def generator():
         return (threads.append(threading.current_thread()) for _ in range(1))
 
-    async def pages(source):
-        for item in source:
-            yield item
+    assert (await text_of(generator), threading.current_thread() in threads) == ("[null]", False)
 
-    def failing():
-        starts.append(1)
-        return (1 / n for n in [1, 0])
 
-    def refusing():
-        raise ToolError("No page 2.")
-        yield
-
-    def slow():
-        try:
-            while not world.release.wait(0.05):
-                yield 1
-        finally:
-            closed.append(1)
-
-    expected = {
-        cursor: '{"rows":[[1]]}',
-        generator: "[null]",
-        lambda: {"pages": pages([b"a", pages([1])])}: '{"pages":["a",[1]]}',
-        lambda: pages(itertools.repeat("x" * 1000)): "the limit is 4 MiB",
-        failing: "ran, but the result could not be read",
-        lambda: refusing(): "No page 2.",
-    }
-    names = [f"tool_{at}" for at in range(len(expected))]
-    for name, function in zip(names, expected, strict=True):
-        world.app.tool(function, name=name, retries=2)
-    world.app.tool(lambda: slow(), name="slow", timeout="2s")
-    await world.agent("a", [call(name) for name in [*names, "slow"]], report, tools=[*names, "slow"])
-    for words, text in zip([*expected.values(), "could not be read"], heard(await world.run("a")), strict=True):
-        assert words in text
-    assert (starts, threading.current_thread() in threads) == ([1], False)
-    await eventually(lambda: closed)
+async def test_async_iterators_are_read_at_any_depth_and_only_to_the_size_limit():
+    assert await text_of(lambda: {"pages": pages([b"a", pages([1])])}) == '{"pages":["a",[1]]}'
+    size = len(await text_of(lambda: pages(itertools.repeat("x" * 1000))))
+    assert limits.TEXT_BYTES < size < 2 * limits.TEXT_BYTES
 
 
 def test_a_dataclass_keeps_a_field_that_starts_with_an_underscore():

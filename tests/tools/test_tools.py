@@ -2,6 +2,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 from datetime import date
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -117,19 +118,18 @@ async def test_the_order_is_budget_authorization_validation_approval_and_body(wo
     assert await steps_for("5") == ("null", [("authorize", {"amount": "5"}), ("approval", {"amount": 5}), ("body", 5)])
 
 
-@pytest.mark.parametrize("verdict", [False, None, "no", RuntimeError("secret")], ids=repr)
-async def test_a_denial_or_an_exception_in_authorize_denies(world, verdict):
-    ran = []
+async def test_a_denial_or_an_exception_in_authorize_denies(world):
+    ran, verdicts = [], [False, None, "no", RuntimeError("secret")]
 
     @world.app.authorize
     def authorize(ctx, call):
-        if isinstance(verdict, Exception):
+        if isinstance(verdict := verdicts[call.args["case"]], Exception):
             raise verdict
         return verdict
 
-    world.app.tool(name="pay")(lambda: ran.append(1))
-    await world.tool_user("a", "pay")
-    assert (heard(await world.run("a")), ran) == (["The call to 'pay' was denied."], [])
+    world.app.tool(name="pay")(lambda case: ran.append(case))
+    await world.agent("a", [call("pay", case=case) for case in range(4)], report, tools=["pay"])
+    assert (heard(await world.run("a")), ran) == (["The call to 'pay' was denied."] * 4, [])
 
 
 async def test_a_tools_own_validator_runs_once_and_only_within_the_budget(world):
@@ -150,13 +150,20 @@ async def test_a_tools_own_validator_runs_once_and_only_within_the_budget(world)
 
 
 async def test_mistakes_time_outs_and_tool_errors_go_back_to_the_model_as_text(world):
-    @world.app.tool
+    orders, was_cancelled = [], []
+
+    @world.app.tool(retries=3)
     def find(order: int):
+        orders.append(order)
         raise ToolError(f"There is no order {order}.")
 
     @world.app.tool(timeout="200ms")
-    def slow():
-        world.release.wait()
+    def slow(ctx: ToolContext):
+        was_cancelled.append(ctx.wait_cancelled(60))
+
+    @world.app.tool
+    def dump():
+        return "x" * (4 * 2**20 + 1)
 
     @world.app.tool
     def unlisted(): ...
@@ -169,78 +176,52 @@ async def test_mistakes_time_outs_and_tool_errors_go_back_to_the_model_as_text(w
         "There is no tool named 'fnd'. Did you mean 'find'?": call("fnd"),
         "There is no tool named 'unlisted'.": call("unlisted"),
         "'slow' timed out after 200ms. Its outcome is unknown": Call("slow", ""),
+        "the limit is 4 MiB": call("dump"),
     }
-    await world.agent("a", list(expected.values()), report, tools=["find", "slow"])
-    for words, text in zip(expected, heard(await world.run("a")), strict=True):
+    await world.agent("a", list(expected.values()), report, tools=["find", "slow", "dump"])
+    results = heard(await world.run("a"))
+    for words, text in zip(expected, results, strict=True):
         assert words in text
+    assert (results[0], orders) == ("There is no order 7.", [7])  # A ToolError is an answer, so it is not retried.
+    assert await eventually(lambda: was_cancelled) == [True]
 
 
-@pytest.mark.parametrize(
-    "error",
-    [KeyError("secret"), SystemExit("secret"), asyncio.CancelledError("secret"), StopIteration("secret")],
-    ids=repr,
-)
-@pytest.mark.parametrize("kind", ["sync", "async"])
-async def test_any_other_exception_is_recorded_for_the_operator_and_kept_from_the_model(world, error, kind):
-    def blocking():
-        raise error
+async def test_any_other_exception_is_recorded_for_the_operator_and_kept_from_the_model(world):
+    kinds = [KeyError, SystemExit, asyncio.CancelledError, StopIteration]
+    errors = {kind.__name__: partial(kind, "secret") for kind in kinds}
 
-    async def awaiting():
-        raise error
+    @world.app.tool
+    def blocking(error: str):
+        raise errors[error]()
 
-    world.app.tool(name="broken")(blocking if kind == "sync" else awaiting)
-    await world.tool_user("a", "broken")
+    @world.app.tool
+    async def awaiting(error: str):
+        raise errors[error]()
+
+    tools = ["blocking", "awaiting"]
+    await world.agent("a", [call(tool, error=error) for tool in tools for error in errors], report, tools=tools)
     run = await world.run("a")
-    assert heard(run) == ["The tool 'broken' failed."]
-    [failure] = await world.events(run, "tool.failed")
-    assert (failure.reason, "secret" in failure.error) == ("crashed", True)
+    assert heard(run) == [f"The tool '{tool}' failed." for tool in tools for _ in errors]
+    failures = await world.events(run, "tool.failed")
+    assert [(failure.reason, "secret" in failure.error) for failure in failures] == [("crashed", True)] * 8
 
 
+@pytest.mark.database
 @pytest.mark.parametrize("local", [False, True], ids=["activity", "local"])
-@pytest.mark.parametrize(("retries", "starts", "answer"), [(0, 1, "failed"), (1, 2, "failed"), (5, 3, "worked")])
-async def test_a_body_starts_again_only_as_often_as_retries_allows_with_one_idempotency_key(
-    world, local, retries, starts, answer
-):
-    keys = []
+async def test_a_body_starts_again_only_as_often_as_retries_allows_with_one_idempotency_key(world, local):
+    retries = {"never": 0, "once": 1, "often": 5}
+    keys = {name: [] for name in retries}
 
-    @world.app.tool(retries=retries, local=local)
-    def flaky(ctx: ToolContext):
-        keys.append(ctx.idempotency_key)
-        return "worked" if len(keys) == 3 else 1 / 0
+    def work_on_third_start(ctx: ToolContext):
+        keys[ctx.tool].append(ctx.idempotency_key)
+        return "worked" if len(keys[ctx.tool]) == 3 else 1 / 0
 
-    await world.tool_user("a", "flaky")
-    assert answer in heard(await world.run("a"))[0]
-    assert keys == [keys[0]] * starts
-
-
-async def test_a_tool_error_is_an_answer_and_is_not_retried(world):
-    starts = []
-
-    @world.app.tool(retries=3)
-    def find():
-        starts.append(1)
-        raise ToolError("Not found.")
-
-    await world.tool_user("a", "find")
-    assert (heard(await world.run("a")), starts) == (["Not found."], [1])
-
-
-async def test_a_tool_that_times_out_is_told_to_stop(world):
-    told = []
-
-    @world.app.tool(timeout="200ms")
-    def slow(ctx: ToolContext):
-        told.append(ctx.wait_cancelled(60))
-
-    await world.tool_user("a", "slow")
-    await world.run("a")
-    assert await eventually(lambda: told) == [True]
-
-
-async def test_a_result_past_the_limit_is_refused_as_text(world):
-    world.app.tool(name="dump")(lambda: "x" * (4 * 2**20 + 1))
-    await world.tool_user("a", "dump")
-    assert "the limit is 4 MiB" in heard(await world.run("a"))[0]
+    for name, count in retries.items():
+        world.app.tool(work_on_third_start, name=name, retries=count, local=local)
+    await world.agent("a", [call(name) for name in retries], report, tools=list(retries))
+    never, once, often = heard(await world.run("a"))
+    assert ("failed" in never, "failed" in once, often) == (True, True, "worked")
+    assert [(len(used), len(set(used))) for used in keys.values()] == [(1, 1), (2, 1), (3, 1)]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def plain() -> str:
     return "plain"
 
 
-async def test_they_get_retinues_deps_and_pass_its_checks(make_world):
+async def test_pydantic_ai_tools_get_retinues_deps_and_pass_its_checks(make_world):
     world, toolset = await make_world(lifespan=lambda: nullcontext({7: "shipped"})), FunctionToolset([find])
 
     @toolset.tool(requires_approval=True)

@@ -24,26 +24,13 @@ from retinue_registry.store.sql.tables import ApprovalRow, RuleRow
 async def ask(
     installation: Installation, call: wire.ToolCall, tool: Tool, args: str, replaces: Approval | None = None
 ) -> Approval:
-    """Create and return the approval for a tool call, with the tool's defaults filled into the arguments.
+    """Create and return the approval for a tool call.
 
     The approval waits in the inbox, unless a standing rule whose author may decide it approves it at once. `replaces`
     is an earlier approval of the same call, which is marked as superseded.
     """
-    schema = tool.definition.parameters_json_schema
     authorizers = installation.tools.decision_authorizers
-    given = tool.unwrap_arguments(tool.load_arguments(args))
-    request = approvals.Request(
-        call_key=call.key,
-        step_key=call.step_key,
-        tool=tool.name,
-        args=with_defaults(schema, given),
-        question=None,
-        reply_schema=schema,
-        approvers=tool.approvers,
-        expires=tool.expires,
-        can_remember=tool.remember,
-        guarded=bool(authorizers),
-    )
+    request = build_request(installation, call, tool, args)
 
     def prepare(session: Session) -> tuple[ApprovalRow, Approval, list[RuleRow]]:
         state = current_run.read(session)
@@ -66,6 +53,24 @@ async def ask(
         ):
             return await installation.database.write(record, draft, rule.id)
     return await installation.database.write(record, draft, None)
+
+
+def build_request(installation: Installation, call: wire.ToolCall, tool: Tool, args: str) -> approvals.Request:
+    """Return what an approver is asked about a tool call, with the tool's defaults filled into the arguments."""
+    schema = tool.definition.parameters_json_schema
+    given = tool.unwrap_arguments(tool.load_arguments(args))
+    return approvals.Request(
+        call_key=call.key,
+        step_key=call.step_key,
+        tool=tool.name,
+        args=with_defaults(schema, given),
+        question=None,
+        reply_schema=schema,
+        approvers=tool.approvers,
+        expires=tool.expires,
+        can_remember=tool.remember,
+        guarded=bool(installation.tools.decision_authorizers),
+    )
 
 
 def load_approval(session: Session, row: ApprovalRow, installation: Installation) -> Approval:
