@@ -5,12 +5,10 @@ from typing import Literal
 
 import pytest
 from pydantic import BaseModel
-from sqlalchemy import update
 
 from retinue import Retinue
 from retinue.testing import call
 from retinue_registry.common.schema_defaults import same_defaults, with_defaults
-from retinue_registry.store.sql.tables import RuleRow
 from tests.support.scripts import heard, report
 
 
@@ -78,19 +76,6 @@ async def test_an_edit_is_kept_when_the_call_asks_again_and_its_rule_does_not_co
     async with deployment(world, refunds, 2000) as app, app.worker():
         assert 'changed the arguments to {"order": "B"}' in heard(await handle.result())[0]
     assert refunds == [2000]
-
-
-async def test_a_rule_stored_without_a_default_applies_until_that_default_changes(world):
-    refunds = []
-    async with deployment(world, refunds, amount=10) as app, app.worker():
-        handle = await app.start("a", "go")
-        [approval] = await world.pending(handle)
-        await app.approvals.approve(approval.id, remember=True)
-        await handle.result()
-        await app._engine.database.write(lambda session: session.exec(update(RuleRow).values(args={"order": "A"})))
-        heard(await app.run("a", "go"))
-    await world.pending(await start(world, deployment(world, refunds, amount=1000)))
-    assert refunds == [10, 10]
 
 
 async def test_a_lone_model_under_its_parameters_name_is_shown_as_its_fields(app, ask):

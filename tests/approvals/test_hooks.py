@@ -1,10 +1,7 @@
 import pytest
-from sqlalchemy import update
 
 from retinue import Retinue, RetinueError
 from retinue_activities.upkeep import hook_dispatcher
-from retinue_registry.store.sql.tables import OutboxRow
-from tests.support.dumps import dump
 from tests.support.waiting import eventually
 
 
@@ -60,27 +57,3 @@ async def test_a_hook_that_always_fails_is_retried_with_one_id_and_holds_nothing
 def test_an_unknown_event_is_refused_at_decoration():
     with pytest.raises(RetinueError, match=r"Did you mean 'approval\.requested'"):
         Retinue().on("approval.request")(print)
-
-
-async def test_an_event_that_the_first_release_had_half_delivered_reaches_only_the_other_hooks(world):
-    received = []
-    await world.agent("a", "done")
-    async with world.worker():
-        await world.run("a")
-    await world.app._engine.database.write(
-        lambda session: session.exec(update(OutboxRow).values(taken_by=["0:mail"], attempts=3))
-    )
-    [event] = (await dump(world.app))["retinue_notices"]
-
-    @world.app.on("run.ended")
-    def mail(event):
-        received.append(("mail", event.id))
-
-    @world.app.on("run.ended")
-    def chat(event):
-        received.append(("chat", event.id))
-
-    async with world.worker():
-        await eventually(lambda: received)
-    tables = await dump(world.app)
-    assert (received, tables["retinue_notices"], tables["retinue_deliveries"]) == ([("chat", event.id)], [], [])

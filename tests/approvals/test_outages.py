@@ -1,6 +1,7 @@
 """Approvals that outlast the processes around them."""
 
 import asyncio
+import os
 import signal
 import sys
 from pathlib import Path
@@ -77,7 +78,7 @@ async def test_the_run_continues_when_the_decider_dies_between_the_database_and_
     [approval] = await world.pending(handle)
 
     decider = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", DIES_AFTER_THE_DATABASE, approval.id, env=world.environment
+        sys.executable, "-c", DIES_AFTER_THE_DATABASE, approval.id, env=os.environ | world.environment
     )
 
     assert await decider.wait() == -signal.SIGKILL
