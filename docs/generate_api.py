@@ -6,6 +6,7 @@ import re
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
+from typing import Unpack, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -19,14 +20,11 @@ MODULES = (retinue, retinue.workflow, retinue.testing, retinue.evals)
 PARTS_OF_APP = ("agents", "runs", "approvals", "labels", "rollouts", "evals", "events", "schedules", "quotas")
 # Members that Retinue's packages use among themselves, and so cannot begin with an underscore.
 INTERNAL = {
-    "app.agents": ("of_kind", "catalog", "catalog_under", "compiler", "draft", "skipping_failures"),
+    "app.agents": ("catalog", "catalog_under"),
     "retinue.AgentGraphOptions": ("wait_limits", "over", "limits_above"),
     "retinue.AgentVersion": ("origin", "kind_in_words"),
     "retinue.Approval": ("step_key",),
     "retinue.Budget": ("over", "limits_above"),
-    "retinue.Principal": ("may_change_definitions",),
-    "retinue.Quota": ("use_in_words", "top_spender"),
-    "retinue.RunFilter": ("of", "given", "matches_all"),
     "retinue.Step": ("finished_items",),
 }
 INTRODUCTION = """\
@@ -54,6 +52,21 @@ def docstring_of(value):
     text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
     is_signature = text and inspect.isclass(value) and text.startswith(f"{value.__name__}(")
     return inspect.cleandoc(text) if text and not is_signature else None
+
+
+def parameters_of(function):
+    """Return a function's parameters, with a keyword for each key of an unpacked `TypedDict`.
+
+    Such a keyword's default is `...`, since a `TypedDict` has no defaults.
+    """
+    found = []
+    for one in inspect.signature(function).parameters.values():
+        if get_origin(one.annotation) is Unpack:
+            keys = get_args(one.annotation)[0].__annotations__
+            found += [inspect.Parameter(key, one.KEYWORD_ONLY, default=...) for key in keys]
+        else:
+            found.append(one)
+    return found
 
 
 def page():
@@ -98,9 +111,9 @@ def _fields(value):
 
 
 def _signature(name, function):
-    parameters = [one for one in inspect.signature(function).parameters.values() if one.name not in ("self", "cls")]
+    parameters = [one for one in parameters_of(function) if one.name not in ("self", "cls")]
     plain = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
-    return f"{'await ' * inspect.iscoroutinefunction(function)}{name}{re.sub('<.*?>', '...', str(plain))}"
+    return f"{'await ' * inspect.iscoroutinefunction(function)}{name}{re.sub('<.*?>|Ellipsis', '...', str(plain))}"
 
 
 def _as_markdown(docstring):

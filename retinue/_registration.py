@@ -10,7 +10,8 @@ from retinue_activities.app.hooks import Hook, HookKind, Hooks
 from retinue_activities.app.providers import Price, ProviderFactory, Providers
 from retinue_activities.app.telemetry import Telemetry
 from retinue_activities.app.tool_registry import ToolRegistry
-from retinue_activities.mcp.servers import Endpoint, McpServer
+from retinue_activities.mcp.endpoint import Endpoint
+from retinue_activities.mcp.servers import McpServer
 from retinue_activities.tools.callables import is_for_pydantic_ai, name_of
 from retinue_activities.tools.remote import ToolOptions, remote_tool
 from retinue_activities.tools.tool import (

@@ -2,23 +2,34 @@
 
 import builtins
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, get_args
+from typing import Any, Unpack
 
-from retinue._client import bulk, deciding
+from retinue._client.options import ApprovalFilters
 from retinue._engine.engine import Engine
-from retinue_registry.common.errors import RetinueError, member_of
-from retinue_registry.common.field_errors import parse_input
+from retinue._operations.approvals import (
+    ApproveManyRequest,
+    ApproveRequest,
+    RejectManyRequest,
+    RejectRequest,
+    count_approvals,
+    decide,
+    decide_many,
+    list_approvals,
+)
+from retinue_registry.common.field_errors import parse
 from retinue_registry.common.limits import FILTER_CHARACTERS, check_cursor, check_length, check_page_size
 from retinue_registry.records.approvals import (
     Actor,
     Approval,
+    ApprovalFilter,
+    ApprovalOrder,
     ApprovalStatus,
     AuditEntry,
     Remember,
     StandingRule,
     as_actor,
 )
+from retinue_registry.records.base import build_request
 from retinue_registry.records.runs import ActionResult
 from retinue_registry.store.approvals import audit, inbox, rules
 
@@ -34,41 +45,24 @@ class Approvals:
         self,
         *,
         status: ApprovalStatus | str | None = ApprovalStatus.PENDING,
-        run_id: str | None = None,
-        agent: str | None = None,
-        step: str | None = None,
-        approvers: str | None = None,
-        tenant: str | None = None,
-        groups: Sequence[str] | None = None,
-        sort: inbox.Sort = "newest",
+        sort: ApprovalOrder = "newest",
         after: str | None = None,
         limit: int = 100,
+        **filters: Unpack[ApprovalFilters],
     ) -> builtins.list[Approval]:
         """Newest first or, with `sort="expiry"`, those first that expire first.
 
         A root's `run_id` covers its tree, and `after` is the last id of the previous page. With `groups`, only the
         requests are listed that name one of them as their approvers, or that name none.
         """
-        check_page_size(limit)
-        if sort not in get_args(inbox.Sort):
-            raise RetinueError("invalid_input", "sort must be 'newest' or 'expiry'.")
-        wanted = _filter(status, groups, run_id=run_id, agent=agent, step=step, approvers=approvers, tenant=tenant)
-        return await self._database.read(inbox.page, wanted, sort, after, limit, self._engine.settings.links())
+        wanted = build_request(ApprovalFilter, {**filters, "status": status})
+        return await list_approvals(self._engine, wanted, sort, after, limit)
 
     async def count(
-        self,
-        *,
-        status: ApprovalStatus | str | None = ApprovalStatus.PENDING,
-        run_id: str | None = None,
-        agent: str | None = None,
-        step: str | None = None,
-        approvers: str | None = None,
-        tenant: str | None = None,
-        groups: Sequence[str] | None = None,
+        self, *, status: ApprovalStatus | str | None = ApprovalStatus.PENDING, **filters: Unpack[ApprovalFilters]
     ) -> int:
         """How many `list` would find, on all its pages."""
-        wanted = _filter(status, groups, run_id=run_id, agent=agent, step=step, approvers=approvers, tenant=tenant)
-        return await self._database.read(inbox.count, wanted)
+        return await count_approvals(self._engine, build_request(ApprovalFilter, {**filters, "status": status}))
 
     async def get(self, id: str) -> Approval:
         """One request. Raises `unknown_approval`."""
@@ -89,15 +83,12 @@ class Approvals:
         `remember=True` also approves this agent's later calls with exactly these arguments, and
         `remember="all"` approves all its later calls to the tool.
         """
-        await deciding.decide(
-            self._engine, id, by, approved=True, args=args, answer=answer, reason=reason, remember=remember
-        )
-        return await self.get(id)
+        request = parse(ApproveRequest, {"args": args, "answer": answer, "reason": reason, "remember": remember})
+        return await decide(self._engine, id, request, by)
 
     async def reject(self, id: str, *, by: Actor | str | None = None, reason: str | None = None) -> Approval:
         """Keep the call from running. The model reads the reason."""
-        await deciding.decide(self._engine, id, by, approved=False, reason=reason)
-        return await self.get(id)
+        return await decide(self._engine, id, parse(RejectRequest, {"reason": reason}), by)
 
     async def approve_many(
         self,
@@ -111,8 +102,8 @@ class Approvals:
         remember: Remember = False,
     ) -> builtins.list[ActionResult]:
         """Approve these, or what is pending in a run or in one of its steps. Each is checked and audited singly."""
-        approve = partial(self.approve, by=as_actor(by), answer=answer, reason=reason, remember=remember)
-        return await (await bulk.deciding(self, approve, ids, run_id, step)).run()
+        fields = {"ids": ids, "run_id": run_id, "step": step, "answer": answer, "reason": reason, "remember": remember}
+        return await (await decide_many(self._engine, build_request(ApproveManyRequest, fields), by)).run()
 
     async def reject_many(
         self,
@@ -124,8 +115,8 @@ class Approvals:
         reason: str | None = None,
     ) -> builtins.list[ActionResult]:
         """Like `approve_many`."""
-        reject = partial(self.reject, by=as_actor(by), reason=reason)
-        return await (await bulk.deciding(self, reject, ids, run_id, step)).run()
+        request = build_request(RejectManyRequest, {"ids": ids, "run_id": run_id, "step": step, "reason": reason})
+        return await (await decide_many(self._engine, request, by)).run()
 
     async def rules(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[StandingRule]:
         """All standing rules, oldest first; or a page of them, by id. `after` is the last id of the previous page."""
@@ -146,8 +137,3 @@ class Approvals:
         if approval_id is not None:
             await self.get(approval_id)
         return await self._database.read(audit.newest, approval_id, after, limit)
-
-
-def _filter(status: ApprovalStatus | str | None, groups: Sequence[str] | None, **names: str | None) -> inbox.Filter:
-    check_length(FILTER_CHARACTERS, **names)
-    return parse_input(inbox.Filter, {"status": member_of(ApprovalStatus, status), "groups": groups, **names})

@@ -4,12 +4,10 @@ import asyncio
 from typing import Any
 
 from retinue._engine.engine import Engine
-from retinue_activities.upkeep.executions import Executions
-from retinue_registry.common import json_values, limits
-from retinue_registry.common.errors import RetinueError
-from retinue_registry.common.field_errors import parse_input
+from retinue._operations.events import send_event
+from retinue_registry.common import limits
+from retinue_registry.records.base import build_request
 from retinue_registry.records.events import EventWait, NewEvent, SentEvent
-from retinue_registry.store.sql import scopes
 from retinue_registry.store.tree import sent_events
 
 
@@ -28,17 +26,8 @@ class Events:
             id: A second event with this key and this id is dropped.
             tenant: Only this tenant's runs get it. With none, only the runs that have no tenant do.
         """
-        event, text = await asyncio.to_thread(_checked, {"key": key, "data": data, "id": id, "tenant": tenant})
-        if (scope := scopes.current()) and scope.tenant != (event.tenant or ""):
-            raise RetinueError("forbidden", "You can send events only in your own tenant. Leave the tenant out.")
-        sent, run_ids = await self._engine.database.write(sent_events.send, event, text)
-
-        async def wake(executions: Executions) -> None:
-            await asyncio.gather(*map(executions.signal, run_ids))
-
-        if run_ids:
-            await self._engine.best_effort(wake)
-        return sent
+        fields = {"key": key, "data": data, "id": id, "tenant": tenant}
+        return await send_event(self._engine, await asyncio.to_thread(build_request, NewEvent, fields))
 
     async def waits(
         self, *, key: str | None = None, tenant: str | None = None, after: int | None = None, limit: int = 100
@@ -48,11 +37,3 @@ class Events:
         limits.check_cursor(after)
         limits.check_length(limits.FILTER_CHARACTERS, key=key, tenant=tenant)
         return await self._engine.database.read(sent_events.waits, key, tenant, after or 0, limit)
-
-
-def _checked(fields: dict[str, Any]) -> tuple[NewEvent, str]:
-    event = parse_input(NewEvent, fields)
-    if len((text := json_values.dumps(event.data)).encode()) > limits.EVENT_BYTES:
-        message = f"The event's data is larger than {limits.format_size(limits.EVENT_BYTES)}. Send an id or a link."
-        raise RetinueError("limit_exceeded", message)
-    return event, text

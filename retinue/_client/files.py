@@ -1,18 +1,28 @@
 """Storing the files that a run is to start with."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from retinue._engine.engine import Engine
+from retinue_activities.app.start_requests import StartRequest
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError
+from retinue_registry.records.base import build_request
 from retinue_registry.records.files import File, FileInfo, check_count, check_given
 from retinue_registry.store.content import files as stored
 
 
 async def upload(engine: Engine, files: Sequence[File], tenant: str | None, user: str | None) -> list[FileInfo]:
     return [await stored.upload(engine.database, file, tenant, user) for file in check_given(list(files))]
+
+
+async def build_start_request(engine: Engine, fields: Mapping[str, Any]) -> StartRequest:
+    """Upload the `File`s in the fields `files` and `input`, and build the request that refers to the uploads."""
+    input, file_ids = await upload_files(
+        engine, fields.get("input"), fields.get("files", ()), fields.get("tenant"), fields.get("user")
+    )
+    return build_request(StartRequest, {**fields, "input": input, "files": file_ids})
 
 
 async def upload_files(

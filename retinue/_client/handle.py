@@ -1,32 +1,29 @@
 """A handle to one run. It reads the record, so it works from any process, and after Temporal has forgotten."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Literal, Unpack
 
-from sqlmodel import Session
-
-from retinue._client.forking import Fork, fork_run
-from retinue._client.resuming import Resume, repeated_calls, resume_run
+from retinue._client.options import ResumeOptions
 from retinue._client.typed_output import typed
-from retinue._client.waiting import through_outages, waiting_for
-from retinue._engine.engine import Engine, temporal_errors
-from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
-from retinue_registry.common.field_errors import parse, parse_input
+from retinue._engine.engine import Engine
+from retinue._operations.forking import ForkRequest, fork_run
+from retinue._operations.imports import preload
+from retinue._operations.resuming import ResumeRequest, Version, repeated_calls, resume_run
+from retinue._operations.runs import cancel_run, score_run
+from retinue._operations.waiting import through_outages, wait_for_run, waiting_for
+from retinue_registry.common.errors import DatabaseUnavailable
 from retinue_registry.common.limits import check_page_size
-from retinue_registry.definitions.budget import Budget
-from retinue_registry.records.approvals import Actor, as_actor
+from retinue_registry.records.approvals import Actor
+from retinue_registry.records.base import build_request
 from retinue_registry.records.files import File, FileInfo
 from retinue_registry.records.runs import Event, RepeatedCall, Run, RunContext, RunStatus
 from retinue_registry.records.scores import NewScore, Score
 from retinue_registry.records.transcripts import Message, SentRequest
 from retinue_registry.store.content import files, messages
-from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.tables import RunRow
-from retinue_registry.store.tree import events, run_state, scores, streaming, views
+from retinue_registry.store.tree import events, run_state, streaming, views
 from retinue_registry.store.tree.snapshots import RunSnapshot
-
-T = TypeVar("T")
 
 _EVENTS_PER_PAGE = 200
 _MESSAGES_PER_PAGE = 20
@@ -58,20 +55,7 @@ class RunHandle:
 
     async def result(self, until: Literal["ended", "paused"] = "ended") -> Run:
         """Wait for the run's end or, with `until="paused"`, also for it to need a person."""
-        if until not in ("ended", "paused"):
-            raise RetinueError("invalid_input", "until must be 'ended' or 'paused'.")
-
-        def has_arrived(run: RunRow | RunSnapshot) -> bool:
-            return RunStatus(run.status).ended or (until == "paused" and run.status == RunStatus.AWAITING_APPROVAL)
-
-        def read(session: Session) -> Run | None:
-            state = run_state.read(session, self.id)
-            return views.tree_under(session, state, self._engine.settings.links()) if has_arrived(state.run) else None
-
-        with waiting_for(self._engine, self.id) as waiter:
-            while (run := await self._read_through_outages(read)) is None:
-                await waiter.until(has_arrived)
-        return typed(run, self._output_type)
+        return typed(await wait_for_run(self._engine, self.id, until), self._output_type)
 
     async def events(self, *, follow: bool = True, after: int = 0) -> AsyncIterator[Event]:
         """The run's events, after the one with this id: up to its end or, without `follow`, those so far.
@@ -79,11 +63,16 @@ class RunHandle:
         A root's text comes as `text.delta` events. A `text.reset` takes back those of its turn so far.
         """
 
-        def read(session: Session) -> tuple[RunRow, list[Event]]:
-            return views.require(session, self.id), events.after(session, self.id, after, _EVENTS_PER_PAGE)
+        async def read() -> tuple[RunRow, list[Event]]:
+            return await self._database.read(
+                lambda session: (
+                    views.require(session, self.id),
+                    events.after(session, self.id, after, _EVENTS_PER_PAGE),
+                )
+            )
 
         async def next_page() -> tuple[RunRow, list[Event]]:
-            return await (self._read_through_outages(read) if follow else self._database.read(read))
+            return await (through_outages(self._engine, "run", self.id, read) if follow else read())
 
         def has_more(run: RunSnapshot) -> bool:
             return run.last_event_id > after or RunStatus(run.status).ended
@@ -110,13 +99,13 @@ class RunHandle:
             return [message async for message in self.messages()]
         check_page_size(last)
         head = (await self._database.read(views.require, self.id)).head
-        return (await self._database.read(_read_transcript, head, last))[-last:] if head else []
+        return (await self._read_transcript(head, last))[-last:] if head else []
 
     async def messages(self) -> AsyncIterator[Message]:
         """The transcript's entries, oldest first, loaded a few at a time."""
         if head := (await self._database.read(views.require, self.id)).head:
             for page_head in await self._database.read(messages.page_heads, head, _MESSAGES_PER_PAGE):
-                for message in await self._database.read(_read_transcript, page_head, _MESSAGES_PER_PAGE):
+                for message in await self._read_transcript(page_head, _MESSAGES_PER_PAGE):
                     yield message
 
     async def files(self, handles: Sequence[str] | None = None, *, limit: int = 100) -> list[FileInfo]:
@@ -134,13 +123,16 @@ class RunHandle:
 
     async def request(self, turn: int | None = None) -> SentRequest:
         """What the model was sent on a turn, by default the last, after any trimming."""
-        return await self._database.read(_read_request, self.id, turn)
+        await preload("retinue_activities.model.sent_requests")
+        from retinue_activities.model import sent_requests
+
+        return await self._database.read(sent_requests.read, self.id, turn)
 
     async def fork(
         self,
         turn: int,
         *,
-        version: int | Literal["latest"] | None = None,
+        version: Version | None = None,
         label: str | None = None,
         live: bool = False,
         by: Actor | str | None = None,
@@ -149,19 +141,11 @@ class RunHandle:
 
         It has the run's own definition and labels, unless `version` or `label` chooses others.
         """
-        fork = parse_input(Fork, {"turn": turn, "version": version, "label": label, "live": live})
-        return RunHandle(
-            self._engine, await fork_run(self._engine, self.id, fork, as_actor(by).name), self._output_type
-        )
+        request = build_request(ForkRequest, {"turn": turn, "version": version, "label": label, "live": live})
+        return RunHandle(self._engine, await fork_run(self._engine, self.id, request, by), self._output_type)
 
     async def resume(
-        self,
-        *,
-        version: int | Literal["latest"] | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
-        budget: Budget | Mapping[str, Any] | None = None,
-        by: Actor | str | None = None,
+        self, *, version: Version | None = None, by: Actor | str | None = None, **options: Unpack[ResumeOptions]
     ) -> "RunHandle":
         """Go on with a root that did not complete, as a new run. A second resume returns the first.
 
@@ -172,49 +156,30 @@ class RunHandle:
             budget: New limits. What was spent stays spent.
             by: Who resumes it, for the audit log. Defaults to the logged-in user.
         """
-        fields = {"version": version, "from_step": from_step, "failed_items": failed_items}
-        request = parse_input(Resume, {**fields, "budget": parse(Budget, budget or {})})
-        return RunHandle(
-            self._engine, await resume_run(self._engine, self.id, request, as_actor(by).name), self._output_type
-        )
+        request = build_request(ResumeRequest, {**options, "version": version})
+        return RunHandle(self._engine, await resume_run(self._engine, self.id, request, by), self._output_type)
 
     async def repeated_calls(
-        self,
-        *,
-        version: int | Literal["latest"] | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
+        self, *, version: Version | None = None, **options: Unpack[ResumeOptions]
     ) -> list[RepeatedCall]:
-        """The finished tool calls that such a resume may run again. This changes nothing."""
-        request = parse_input(Resume, {"version": version, "from_step": from_step, "failed_items": failed_items})
-        return await repeated_calls(self._engine, self.id, request)
+        """Return the finished tool calls that a resume with these options may run again. This changes nothing."""
+        return await repeated_calls(
+            self._engine, self.id, build_request(ResumeRequest, {**options, "version": version})
+        )
 
     async def score(
         self, value: float, *, name: str = "quality", comment: str | None = None, by: Actor | str | None = None
     ) -> Score:
         """Record a score from 0 to 1, in place of this scorer's earlier one with this name. `context()` has them."""
-        new = parse_input(NewScore, {"value": value, "name": name, "comment": comment})
-        return await self._database.write(scores.put, self.id, new, as_actor(by).name)
+        request = build_request(NewScore, {"value": value, "name": name, "comment": comment})
+        return await score_run(self._engine, self.id, request, by)
 
     async def cancel(self, *, by: Actor | str | None = None) -> None:
         """Cancel the run and everything open under it. With no server running, that happens when one is."""
-        run = await self._database.write(runs.cancel, self.id, as_actor(by).name)
-        if not self._engine.has_server:
-            return
-        with temporal_errors("The cancel is recorded, and a worker will carry it out."):
-            await (await self._engine.executions()).cancel_flagged(run)
+        await cancel_run(self._engine, self.id, by)
 
-    async def _read_through_outages(self, work: Callable[[Session], T]) -> T:
-        return await through_outages(self._engine, "run", self.id, lambda: self._database.read(work))
+    async def _read_transcript(self, head: str, count: int) -> list[Message]:
+        await preload("retinue_activities.transcripts.transcript")
+        from retinue_activities.transcripts import transcript
 
-
-def _read_transcript(session: Session, head: str, count: int) -> list[Message]:
-    from retinue_activities.transcripts import transcript  # This takes a second, so it is done off the event loop too.
-
-    return transcript.read(session, head, count)
-
-
-def _read_request(session: Session, run_id: str, turn: int | None) -> SentRequest:
-    from retinue_activities.model import sent_requests
-
-    return sent_requests.read(session, run_id, turn)
+        return await self._database.read(transcript.read, head, count)

@@ -1,27 +1,23 @@
-"""`app.runs`: finding runs, and acting on many. `filters` are the fields of `RunFilter`."""
+"""`app.runs`: finding runs, and acting on one or on many."""
 
 import builtins
-from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta
-from typing import Any, Literal, overload
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal, Unpack, overload
 
-from retinue._client import bulk
-from retinue._client.bulk import Version
 from retinue._client.handle import RunHandle
+from retinue._client.options import ResumeManyOptions, ResumeOptions, RunFilters
 from retinue._engine.engine import Engine
-from retinue_registry.common.durations import parse_duration
+from retinue._operations.bulk import ManyRunsRequest
+from retinue._operations.resuming import ResumeManyRequest, ResumeRequest, Version, resume_many
+from retinue._operations.runs import PruneRequest, cancel_many, list_runs, prune_runs
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.common.limits import FILTER_CHARACTERS, RESUMES_AT_ONCE, check_length, check_page_size
-from retinue_registry.common.system import now
-from retinue_registry.definitions.budget import Budget
-from retinue_registry.records.approvals import Actor, as_actor
+from retinue_registry.records.approvals import Actor
+from retinue_registry.records.base import build_request
 from retinue_registry.records.filters import RunFilter
 from retinue_registry.records.runs import ActionResult, RepeatedCall, ResumeResult, Run
 from retinue_registry.records.scores import Score
 from retinue_registry.records.transcripts import SentRequest
-from retinue_registry.store.content import files
-from retinue_registry.store.runs import finding, pruning
-from retinue_registry.store.sql import scopes
 
 
 class Runs:
@@ -35,13 +31,10 @@ class Runs:
         return RunHandle(self._engine, id)
 
     async def list(
-        self, *, after: str | None = None, limit: int = 20, children: bool = True, **filters: Any
+        self, *, after: str | None = None, limit: int = 20, children: bool = True, **filters: Unpack[RunFilters]
     ) -> builtins.list[Run]:
         """The runs that match, newest first. `after` is the last id of the previous page."""
-        check_page_size(limit)
-        check_length(FILTER_CHARACTERS, after=after)
-        wanted, links = RunFilter.of(filters), self._engine.settings.links()
-        return await self._engine.database.read(finding.newest, wanted, after, limit, links, children)
+        return await list_runs(self._engine, build_request(RunFilter, filters), after, limit, children=children)
 
     async def cancel(
         self,
@@ -49,10 +42,11 @@ class Runs:
         by: Actor | str | None = None,
         dry_run: bool = False,
         on_result: Callable[[ActionResult], object] | None = None,
-        **filters: Any,
+        **filters: Unpack[RunFilters],
     ) -> builtins.list[ActionResult]:
         """Cancel the runs that match, oldest first. `on_result` is called as each is done."""
-        return await (await bulk.cancelling(self._engine, RunFilter.of(filters), as_actor(by))).run(dry_run, on_result)
+        request = build_request(ManyRunsRequest, {**filters, "dry_run": dry_run})
+        return await (await cancel_many(self._engine, request, by)).run(on_result)
 
     @overload
     async def resume(
@@ -60,21 +54,13 @@ class Runs:
         id: str,
         *,
         version: Version | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
-        budget: Budget | Mapping[str, Any] | None = None,
         by: Actor | str | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> RunHandle: ...
 
     @overload
     async def resume(
-        self,
-        id: str,
-        *,
-        dry_run: Literal[True],
-        version: Version | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
+        self, id: str, *, dry_run: Literal[True], version: Version | None = None, **options: Unpack[ResumeOptions]
     ) -> builtins.list[RepeatedCall]: ...
 
     @overload
@@ -82,15 +68,11 @@ class Runs:
         self,
         id: None = None,
         *,
-        to_version: Version | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
-        budget: Budget | Mapping[str, Any] | None = None,
+        version: int | None = None,
         by: Actor | str | None = None,
-        concurrency: int = RESUMES_AT_ONCE,
         dry_run: bool = False,
         on_result: Callable[[ResumeResult], object] | None = None,
-        **filters: Any,
+        **options: Unpack[ResumeManyOptions],
     ) -> builtins.list[ResumeResult]: ...
 
     async def resume(
@@ -98,38 +80,27 @@ class Runs:
         id: str | None = None,
         *,
         version: Version | None = None,
-        to_version: Version | None = None,
-        from_step: str | None = None,
-        failed_items: bool = False,
-        budget: Budget | Mapping[str, Any] | None = None,
         by: Actor | str | None = None,
-        concurrency: int = RESUMES_AT_ONCE,
         dry_run: bool = False,
         on_result: Callable[[ResumeResult], object] | None = None,
-        **filters: Any,
+        **options: Unpack[ResumeManyOptions],
     ) -> RunHandle | builtins.list[ResumeResult] | builtins.list[RepeatedCall]:
         """Resume one run, as `RunHandle.resume` does; or, with no id, the runs that match, oldest first.
 
         With an id, `dry_run` only lists the finished tool calls that may run again.
-        With no id, `version` is a filter and `to_version` moves flows. Only `concurrency` new runs work at once.
+        With no id, `version` is a filter and `to_version` moves flows. Only `concurrency` new runs work at once,
+        by default 10.
         """
-        if id is not None:
-            if filters:
-                raise RetinueError("invalid_input", "Filters are for many runs. Leave out them or the id.")
-            changes: dict[str, Any] = {
-                "version": to_version or version,
-                "from_step": from_step,
-                "failed_items": failed_items,
-            }
-            handle = self.get(id)
-            return await (
-                handle.repeated_calls(**changes) if dry_run else handle.resume(**changes, budget=budget, by=by)
-            )
-        wanted = RunFilter.of({**filters, "version": version})
-        action = await bulk.resuming(
-            self._engine, wanted, as_actor(by), concurrency, to_version, from_step, budget, failed_items
-        )
-        return await action.run(dry_run, on_result)
+        if id is None:
+            request = build_request(ResumeManyRequest, {**options, "version": version, "dry_run": dry_run})
+            return await (await resume_many(self._engine, request, by)).run(on_result)
+        changes: dict[str, Any] = {**options}
+        changes["version"] = changes.pop("to_version", None) or version
+        changes.pop("concurrency", None)
+        if changes.keys() - ResumeRequest.model_fields.keys():
+            raise RetinueError("invalid_input", "Filters are for many runs. Leave out them or the id.")
+        handle = self.get(id)
+        return await (handle.repeated_calls(**changes) if dry_run else handle.resume(**changes, by=by))
 
     async def request(self, id: str, turn: int | None = None) -> SentRequest:
         """As `RunHandle.request` does."""
@@ -155,34 +126,8 @@ class Runs:
         return await self.get(id).score(value, name=name, comment=comment, by=by)
 
     async def prune(
-        self, older_than: timedelta | float | str | None = None, *, dry_run: bool = False, **filters: Any
+        self, older_than: timedelta | float | str | None = None, *, dry_run: bool = False, **filters: Unpack[RunFilters]
     ) -> int:
         """Remove the ended trees that match, and that ended longer ago than this. Returns how many were removed."""
-        wanted, before = RunFilter.of(filters), _time_ago(0 if older_than is None else older_than)
-        if older_than is None and wanted.matches_all:
-            raise RetinueError("invalid_input", "Say which runs: give an age, or at least one filter, such as a user.")
-        database, count, last = self._engine.database, 0, None
-        while roots := await database.read(pruning.candidates, wanted, before, last):
-            for _, root_id in roots:
-                if dry_run:
-                    count += await database.read(pruning.is_prunable, root_id, wanted, before)
-                elif await database.write(pruning.mark, root_id, wanted, before):
-                    count += 1
-                    with scopes.confined_to(None):  # Other tenants' runs may need a definition that this one used.
-                        while await database.write(pruning.remove_some, root_id):
-                            pass
-            last = roots[-1]
-        if not (dry_run or wanted.matches_all) and wanted.given.keys() <= {"tenant", "user", "trials", "callees"}:
-            while await database.write(files.erase_uploads, wanted.tenant, wanted.user, before):
-                pass
-        return count
-
-
-def _time_ago(given: timedelta | float | str) -> datetime:
-    try:
-        moment = now() - (age := parse_duration(given))
-    except (ValueError, OverflowError) as error:
-        raise RetinueError("invalid_input", f"Cannot use that age: {error}") from None
-    if age < timedelta():
-        raise RetinueError("invalid_input", "The age cannot be negative.")
-    return moment
+        request = build_request(PruneRequest, {**filters, "older_than": older_than, "dry_run": dry_run})
+        return await prune_runs(self._engine, request)

@@ -3,11 +3,9 @@
 import builtins
 import secrets
 
-from sqlmodel import Session
-
 from retinue._client.handle import RunHandle
-from retinue._client.start import launch
 from retinue._engine.engine import Engine
+from retinue._operations.starting import launch
 from retinue_activities.upkeep.executions import Executions
 from retinue_activities.upkeep.schedule_sync import describe
 from retinue_registry.common import limits
@@ -30,11 +28,10 @@ class Schedules:
         """By name. `after` is the previous page's last."""
         limits.check_page_size(limit)
         limits.check_length(limits.FILTER_CHARACTERS, after=after)
-
-        def read(session: Session) -> builtins.list[Schedule]:
-            return [schedules.view(session, row) for row in schedules.existing(session, after or "", limit)]
-
-        return [await self._with_problem(found) for found in await self._database.read(read)]
+        found = await self._database.read(
+            lambda session: [schedules.view(session, row) for row in schedules.existing(session, after or "", limit)]
+        )
+        return [await self._with_problem(schedule) for schedule in found]
 
     async def get(self, name: str) -> Schedule:
         """If Temporal answers, `skipped` also counts the times that it skipped itself, and a pause in its UI shows."""
@@ -77,7 +74,7 @@ class Schedules:
 
     async def _with_problem(self, schedule: Schedule) -> Schedule:
         try:
-            await self._engine.installation.agents.catalog.resolve(CallableAgentReference.model_validate(schedule.run))
+            await self._engine.registry.catalog.resolve(CallableAgentReference.model_validate(schedule.run))
         except DatabaseUnavailable:
             raise
         except RetinueError as error:

@@ -1,21 +1,15 @@
-"""`app.usage` and `app.quotas`. They need only the database."""
+"""`app.quotas`. It needs only the database."""
 
 import builtins
-from collections.abc import Mapping
-from typing import Any
 
 from retinue._engine.engine import Engine
-from retinue_registry.common.field_errors import parse_input
+from retinue._operations.usage import delete_quotas, set_quota
 from retinue_registry.common.limits import FILTER_CHARACTERS, check_length, check_page_size
-from retinue_registry.records.approvals import Actor, as_actor
-from retinue_registry.records.usage import Quota, QuotaPeriod, QuotaSelection, QuotaSetting, UsageQuery, UsageTotal
+from retinue_registry.records.approvals import Actor
+from retinue_registry.records.base import build_request
+from retinue_registry.records.usage import Quota, QuotaPeriod, QuotaSelection, QuotaSetting, UsageQuery
 from retinue_registry.store.sql import scopes
-from retinue_registry.store.sql.database import Database
-from retinue_registry.store.usage import quotas, totals
-
-
-async def report(database: Database, query: Mapping[str, Any]) -> list[UsageTotal]:
-    return await database.read(totals.report, parse_input(UsageQuery, dict(query)))
+from retinue_registry.store.usage import quotas
 
 
 class Quotas:
@@ -23,7 +17,7 @@ class Quotas:
 
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
-        self._task_queue = engine.settings.task_queue
+        self._engine = engine
 
     async def set(
         self,
@@ -38,9 +32,8 @@ class Quotas:
     ) -> Quota:
         """Set a quota, in place of the one that this tenant or user has for this period."""
         limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
-        setting = parse_input(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
-        quota_id = await self._database.write(quotas.save, setting, as_actor(by).name, self._task_queue)
-        return await self._database.read(quotas.get, quota_id)
+        request = build_request(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
+        return await set_quota(self._engine, request, by)
 
     async def list(
         self, *, tenant: str | None = None, after: str | None = None, limit: int | None = None
@@ -48,7 +41,7 @@ class Quotas:
         """The quotas, with their use in this period. With a `tenant`, those that hold for it, with its own use."""
         check_page_size(limit)
         check_length(FILTER_CHARACTERS, after=after)
-        parse_input(UsageQuery, {"tenant": tenant})
+        build_request(UsageQuery, {"tenant": tenant})
         scope = scopes.current() or (None if tenant is None else scopes.Scope(tenant))
         if scope and tenant not in (None, scope.tenant):
             return []
@@ -64,5 +57,5 @@ class Quotas:
         by: Actor | str | None = None,
     ) -> builtins.list[Quota]:
         """End the quota for this period or, with no `per`, for both. Returns those that were ended."""
-        selection = parse_input(QuotaSelection, {"tenant": tenant, "user": user, "per": per})
-        return await self._database.write(quotas.remove, selection, as_actor(by).name)
+        request = build_request(QuotaSelection, {"tenant": tenant, "user": user, "per": per})
+        return await delete_quotas(self._engine, request, by)

@@ -23,6 +23,7 @@ from retinue_activities.upkeep.executions import RPC_TIMEOUT, Executions
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.limits import WORKER_GRACE
 from retinue_registry.common.system import now
+from retinue_registry.store.sql.ping import ping
 
 if TYPE_CHECKING:
     from retinue._engine.worker import Lifespan, WorkerService
@@ -37,9 +38,10 @@ class Engine:
         self.settings = settings
         self.installation = installation
         self.database = installation.database
+        self.registry = installation.registry
         self.owns_server = False
         self.worker_health = WorkerHealth()
-        self._database_check = ServiceCheck(self._ping_database, _QUICK_TIMEOUT)
+        self._database_check = ServiceCheck(self.ping_database, _QUICK_TIMEOUT)
         self._worker_check = ServiceCheck(self.has_worker, _QUICK_TIMEOUT)
         self._lifespan = lifespan
         self._client: Client | None = None
@@ -132,8 +134,9 @@ class Engine:
         database, worker = await asyncio.gather(self._database_check.answer(), self._worker_check.answer())
         return {"database": bool(database), "temporal": worker is not None, "worker": bool(worker)}
 
-    async def _ping_database(self) -> bool:
-        return await self.database.read(lambda session: bool(session.connection().exec_driver_sql("SELECT 1").scalar()))
+    async def ping_database(self) -> bool:
+        """Return `True` once the database has answered a query. Raises `DatabaseUnavailable` otherwise."""
+        return await self.database.read(ping)
 
     @property
     def no_worker_advice(self) -> str:

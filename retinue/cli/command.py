@@ -24,17 +24,27 @@ _INTERRUPTED = 130
 
 
 def command(
-    group: typer.Typer, name: str | None = None, *, options: Callable[..., None] = lambda: None
+    group: typer.Typer, name: str | None = None, **flag_groups: Callable[..., None]
 ) -> Callable[[Command], Command]:
     """Register an async function that takes an `Output` first, and may return an exit status.
 
-    The parameters of `options` are further options, which the function gets in its `**kwargs` unless it names them.
+    Each of `flag_groups` maps a parameter of the function to a signature of flags. The command has those flags, and
+    the parameter gets their values as a dict. A flag that the function declares itself is left out of the group.
     """
 
     def register(function: Command) -> Command:
+        own = inspect.signature(function).parameters
+        flags = {
+            parameter: [flag for flag in inspect.signature(signature).parameters.values() if flag.name not in own]
+            for parameter, signature in flag_groups.items()
+        }
+
         @functools.wraps(function)
         def run(*, as_json: bool, **arguments: Any) -> None:
             output = Output(as_json)
+            arguments |= {
+                parameter: {flag.name: arguments.pop(flag.name) for flag in flags[parameter]} for parameter in flags
+            }
             try:
                 status = run_interruptibly(function(output, **arguments))
             except RetinueError as error:
@@ -45,12 +55,8 @@ def command(
                 status = _INTERRUPTED
             raise typer.Exit(status or 0)
 
-        own = inspect.signature(function).parameters
-        parameters = [
-            *[one for one in own.values() if one.kind is not one.VAR_KEYWORD][1:],
-            *[one for one in inspect.signature(options).parameters.values() if one.name not in own],
-            _JSON_FLAG,
-        ]
+        declared = [flag for one in list(own.values())[1:] for flag in flags.get(one.name, [one])]
+        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*declared, _JSON_FLAG)]
         run.__dict__["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         group.command(name)(run)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from retinue._app import Retinue
 from retinue.cli.terminal.foreground import Foreground, Until
@@ -11,24 +10,21 @@ from retinue.cli.terminal.output import Output
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.records.approvals import Actor
 
-if TYPE_CHECKING:
-    from retinue import RunHandle
-
-
 _WORKER_WAIT_SECONDS = 4
 
 
 async def start_and_wait(
     output: Output,
     app: Retinue,
-    begin: Callable[[], Awaitable["RunHandle"]],
+    begin: Callable[[], Awaitable[str]],
     detach: bool,
     who: Actor,
     until: Until,
     stream: bool = False,
 ) -> int:
+    """Call `begin`, which starts a run and returns its id. Then report the run, and return the exit status."""
     async with connected(output, app, detach):
-        handle = await begin()
+        handle = app.runs.get(await begin())
         if detach:
             output.result(await handle.show(), handle.id)
             return 0

@@ -1,12 +1,15 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from retinue_registry.common.system import current_user
 from retinue_registry.records.approvals import Actor
 from retinue_registry.records.runs import RunStatus
+
+Flags = dict[str, Any]
+"""The values of a group of flags, by the name of the request's field that each one fills."""
 
 After = Annotated[str | None, typer.Option(metavar="ID", help="The last id of the previous page.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who acts. Defaults to your user name.")]

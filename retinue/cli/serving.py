@@ -48,7 +48,7 @@ async def serving(app: Retinue, host: str, port: int, groups: Sequence[str], por
         try:
             yield _url_of(listener, host)
         finally:
-            asgi.state.backend.stopping.set()
+            asgi.state.stopping.set()
             if app._exposed and server.server_state.tasks:
                 await asyncio.wait(server.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
             server.stop()

@@ -12,22 +12,23 @@ from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from urllib.parse import quote
 
-from sqlmodel import Session, col, select
-
 from retinue import Actor, Approval, Eval, EventWait, Retinue, Run, RunHandle
+from retinue._client.options import EvalOptions, StartOptions
 from retinue.testing._script import Prompt, ScriptedTurn
 from retinue.testing._scripted_model import ScriptedModel
 from retinue.testing._stand_ins import Placeholders, ScriptedProviders
 from retinue_activities.tools.remote import RemoteTool
 from retinue_registry.definitions.flows import Definition
-from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.runs import open_trees
 from retinue_registry.store.tree import sent_events
 
 if TYPE_CHECKING:
     from temporalio.client import Client
+
+    from retinue._client.options import Cases
 
 _KEEP: Any = object()
 _POLL_SECONDS = 0.05
@@ -125,9 +126,9 @@ class TestKit:
         }
         await self.app.agents.apply(definitions)
 
-    async def run(self, name: str, input: Any = None, **options: Any) -> Run:
+    async def run(self, name: str, input: Any = None, *, stream: bool = True, **options: Unpack[StartOptions]) -> Run:
         """Like `app.run`, but it also returns when the run waits for a person, or does nothing but wait for events."""
-        return await self.wait(await self.app.start(name, input, **options))
+        return await self.wait(await self.app.start(name, input, stream=stream, **options))
 
     async def wait(self, run: "Run | RunHandle | str") -> Run:
         """The run, once it has ended or waits, as `run` gives it."""
@@ -167,7 +168,7 @@ class TestKit:
         """Other branches may still be on their way to a wait. It gives up once no run is working."""
         give_up_at = time.monotonic() + _PATIENCE_SECONDS
         while not (found := await find()) and time.monotonic() < give_up_at:
-            if await self.app._engine.database.read(_all_at_rest):
+            if await self.app._engine.database.read(open_trees.are_all_at_rest):
                 return await find()
             await asyncio.sleep(_POLL_SECONDS)
         return found
@@ -175,9 +176,17 @@ class TestKit:
     async def _root_of_wait(self, wait: EventWait) -> Run:
         return await self.wait((await self.app.runs.get(wait.run_id).context()).root_id)
 
-    async def eval(self, name: str, cases: Any, *, allow: int = 0, **options: Any) -> Eval:
+    async def eval(
+        self,
+        name: str,
+        cases: "Cases",
+        *,
+        allow: int = 0,
+        by: Actor | str | None = None,
+        **options: Unpack[EvalOptions],
+    ) -> Eval:
         """Run a cases file, as `app.eval` does. The test fails if more than `allow` cases do not pass."""
-        result = await self.app.eval(name, cases=cases, **options)
+        result = await self.app.eval(name, cases=cases, by=by, **options)
         if len(faults := [case for case in result.cases if case.outcome != "passed"]) > allow:
             lines = "".join(f"\n{case.name} {case.outcome}: {case.reason}" for case in faults)
             raise AssertionError(f"{len(faults)} of {result.total} cases did not pass.{lines}")
@@ -257,11 +266,6 @@ def outline(run: Run) -> list[str]:
     """A call tree as lines to compare, such as `["support: completed", "  billing: failed (model_error)"]`."""
     line = f"{run.name}: {run.status}" + (f" ({run.error.code})" if run.error else "")
     return [line, *(f"  {below}" for child in run.children for below in outline(child))]
-
-
-def _all_at_rest(session: Session) -> bool:
-    roots = session.exec(select(RunRow.root_id).where(col(RunRow.ended_at).is_(None)).distinct()).all()
-    return all(sent_events.is_at_rest(session, root_id) for root_id in roots)
 
 
 def _approver(approval: Approval) -> Actor:

@@ -13,7 +13,7 @@ from temporalio.client import Client
 
 from retinue._server.embedded import embedded_server
 from tests.compatibility import scenes_0_2 as scenes
-from tests.compatibility.surface import promised
+from tests.compatibility.surface import surface
 
 RECORDINGS = Path(__file__).with_name("recordings")
 
@@ -48,7 +48,7 @@ async def record(target, scratch):
     (target / "retinue.db.gz").write_bytes(gzip.compress((scratch / "copy.db").read_bytes(), mtime=0))
     (target / "histories.json.gz").write_bytes(gzip.compress(json.dumps(histories).encode(), mtime=0))
     (target / "runs.json").write_text(json.dumps(runs, indent=1) + "\n")
-    (target / "surface.txt").write_text("\n".join(promised()) + "\n")
+    (target / "surface.txt").write_text("\n".join(surface()) + "\n")
 
 
 if __name__ == "__main__":

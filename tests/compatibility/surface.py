@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import re
 import tempfile
 from enum import Enum
 
@@ -12,7 +11,6 @@ from pydantic import BaseModel
 import retinue
 from docs import generate_api
 from retinue.cli import cli
-from retinue_registry.records.filters import RunFilter
 
 
 def surface():
@@ -24,12 +22,6 @@ def surface():
     for name in generate_api.PARTS_OF_APP:
         lines.update(_members(f"app.{name}", type(getattr(app, name))))
     return sorted(lines)
-
-
-def promised():
-    """What a release records. An internal name stays in `surface`, since an earlier release may have promised it."""
-    internal = {f"{path}.{name}" for path, names in generate_api.INTERNAL.items() for name in names}
-    return [line for line in surface() if re.split("[ (]", line)[0] not in internal]
 
 
 def _python(path, value):
@@ -58,10 +50,7 @@ def _members(path, cls):
 def _parameters(path, function):
     if inspect.iscoroutinefunction(function):
         yield f"{path} is async"
-    for at, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.name == "filters":
-            yield from (f"{path}({name}) keyword, optional" for name in RunFilter.model_fields)
-            continue
+    for at, parameter in enumerate(generate_api.parameters_of(function)):
         place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {at}"
         yield f"{path}({parameter.name}) {place}, {'required' if parameter.default is parameter.empty else 'optional'}"
 

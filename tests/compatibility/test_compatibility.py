@@ -2,6 +2,9 @@
 
 import gzip
 import json
+import re
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 from temporalio.client import WorkflowHistory
@@ -11,6 +14,8 @@ from retinue import RetinuePlugin
 from tests.compatibility import scenes_0_2 as scenes
 from tests.compatibility.record import RECORDINGS
 from tests.compatibility.surface import surface
+
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
 @pytest.fixture(params=sorted(RECORDINGS.iterdir()), ids=lambda folder: folder.name)
@@ -52,9 +57,58 @@ async def test_its_highest_versions_are_current_and_stay_so_under_a_label(record
     ]
 
 
-def test_everything_that_it_offered_is_still_there_and_needs_nothing_more(recording):
-    promised, offered = set((recording / "surface.txt").read_text().splitlines()), set(surface())
+def keys_by_schema(lines):
+    """Return the JSON keys of each schema in a surface."""
+    keys = defaultdict(set)
+    for schema, key in (line.split(".") for line in lines if line.startswith("HTTP ")):
+        keys[schema].add(key)
+    return keys
+
+
+def broken_promises(promised, offered, changelog):
+    """Return what a program written against `promised` would miss. A name may go if the changelog has it as code."""
+    announced = set(re.findall(r"`([^`\n]+)`", changelog))
+    # A `**options` parameter has no name that a caller writes. Its keywords are listed one by one.
+    promised = {line for line in promised if not re.search(r"\((options|selection)\) position", line)}
     relaxed = {line.replace(", optional", ", required") for line in offered}
-    assert promised - offered - relaxed == set()
-    newly_required = [line for line in offered - promised if line.endswith(", required")]
-    assert [line for line in newly_required if line.partition("(")[0] in promised] == []
+    missing = [line for line in promised - offered - relaxed if not line.startswith("HTTP ")]
+    newly_required = [
+        line for line in offered - promised if line.endswith(", required") and line.partition("(")[0] in promised
+    ]
+    broken = [line for line in missing + newly_required if not _is_announced(line, announced)]
+    # A schema's name is no promise, so any schema that has all its keys will do.
+    schemas = keys_by_schema(offered).values()
+    for schema, keys in keys_by_schema(promised).items():
+        if not any(keys - announced <= current for current in schemas):
+            broken.append(schema)
+    return sorted(broken)
+
+
+def _is_announced(line, announced):
+    """Return whether the changelog has the line's name, as in `Run.old`, `app.f(a)`, `retinue run --old` or a route."""
+    name = re.sub(r" (keyword|position|is async|=).*", "", line)
+    return not announced.isdisjoint({name, name.partition("(")[0], name.partition("(")[0].removeprefix("retinue.")})
+
+
+# Release 0.1.0's list is not read, because it also has internal names that its manual never showed.
+@pytest.mark.parametrize("release", sorted(folder.name for folder in RECORDINGS.iterdir() if folder.name != "0.1.0"))
+def test_everything_that_its_manual_showed_is_still_there_and_needs_nothing_more(release):
+    promised = set((RECORDINGS / release / "surface.txt").read_text().splitlines())
+    later_changes = re.split(rf"(?m)^## {re.escape(release)}\b", CHANGELOG.read_text())[0]
+    assert broken_promises(promised, set(surface()), later_changes) == []
+
+
+@pytest.mark.parametrize(
+    ("promised", "offered", "changelog", "broken"),
+    [
+        (["retinue.Run.old"], [], "", ["retinue.Run.old"]),
+        (["retinue.Run.old"], [], "`Run` has lost `old`.", ["retinue.Run.old"]),
+        (["app.f", "app.f(a) keyword, optional"], [], "`app.f` is gone.", []),
+        (["retinue run --old"], [], "`retinue run --old` is gone.", []),
+        (["app.f"], ["app.f", "app.f(a) keyword, required"], "", ["app.f(a) keyword, required"]),
+        (["HTTP Old.a", "HTTP Old.b"], ["HTTP New.a", "HTTP New.b"], "", []),
+        (["HTTP Old.a", "HTTP Old.b"], ["HTTP Old.a", "HTTP Other.b"], "", ["HTTP Old"]),
+    ],
+)
+def test_a_name_may_go_only_if_the_changelog_names_it(promised, offered, changelog, broken):
+    assert broken_promises(set(promised), set(offered), changelog) == broken

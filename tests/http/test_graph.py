@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from retinue._http.console import graph
+from retinue._http.console.definitions import graph
 from retinue_registry.sources import Catalog, CodeLayer
 from retinue_registry.versioning.call_graph import CallGraph
 from tests.support.sources import agent

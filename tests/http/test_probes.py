@@ -139,6 +139,7 @@ async def test_dead_pollers_fail_the_liveness_of_the_process_that_serves_them(
         assert await failing(client, "/livez") == {"pollers"}
 
 
+@pytest.mark.sweeper
 async def test_a_dead_upkeep_loop_fails_liveness_and_an_orderly_stop_does_not(make_world):
     world = await make_world(worker=False)
     async with client_of(world.app) as client:

@@ -75,12 +75,8 @@ async def test_a_prefix_is_kept_everywhere(make_app, prefix, told_by, strips):
         assert (await browse(f"{prefix}/api/openapi.json")).json()["servers"] == [{"url": prefix}]
         assert refusal(await browse(f"{prefix}/api/runs")) == (401, "unauthenticated")
         assert refusal(await browse(f"{prefix}/api/runs", {"origin": "https://other.example"})) == (403, "forbidden")
-        both = {"cookie": f"{cookie['cookie']}; retinue_token={TOKEN}"}
-        deleted = (await browse(f"{prefix}/sign-out", both, method="POST")).headers.get_list("set-cookie")
-        assert {one.partition("=")[0] for one in deleted if f"Path={prefix};" in one} == {
-            "retinue_session",
-            "retinue_token",
-        }
+        deleted = (await browse(f"{prefix}/sign-out", cookie, method="POST")).headers.get_list("set-cookie")
+        assert [one.partition("=")[0] for one in deleted if f"Path={prefix};" in one] == ["retinue_session"]
         for direct in ("/livez", "/api/runs"):
             assert (await upstream.get(direct, headers=as_holder(TOKEN))).headers["content-type"] == "application/json"
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retinue._http.console.schema_forms import SchemaForm
+from retinue._http.console.approvals.schema_forms import SchemaForm
 from retinue_registry.common import json_values
 from retinue_registry.common.field_errors import InvalidValue
 

@@ -30,13 +30,13 @@ from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import ScheduleRow, TreeRow
 from retinue_registry.store.tree import samples
 from retinue_registry.store.tree.samples import TreeLabels
-from retinue_registry.versioning.agents import Agents
+from retinue_registry.versioning.registry import Registry
 
 
 @dataclass(frozen=True)
 class Installation:
     database: Database
-    agents: Agents
+    registry: Registry
     compiler: Compiler
     tools: ToolRegistry
     providers: Providers
@@ -51,6 +51,10 @@ class Installation:
     keeps_schedules: bool = True
     """Whether its workers give Temporal its schedules. The test kit's do not."""
 
+    @property
+    def agents(self) -> Registry:
+        return self.registry
+
     @cached_property
     def monitor(self) -> RunMonitor:
         return RunMonitor(self.database)
@@ -63,7 +67,7 @@ class Installation:
         kind: str | None = None,
     ) -> AgentVersion:
         """The version that a reference runs now. Raises `RetinueError` unless this installation can run it."""
-        catalog = self.agents.catalog_under(label_versions)
+        catalog = self.registry.catalog_under(label_versions)
         found = await (catalog.resolve_callee(reference, kind) if kind else catalog.resolve(reference))
         await self.compile(found.definition)
         return found

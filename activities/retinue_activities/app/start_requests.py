@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+from pydantic import Field, model_validator
 
 from retinue_activities.wire import RunRequest
 from retinue_registry.common import json_values, limits
@@ -10,8 +12,30 @@ from retinue_registry.common.errors import CompilationError, RetinueError
 from retinue_registry.common.field_errors import parse
 from retinue_registry.common.names import CHILD_ID_SEPARATOR, is_control
 from retinue_registry.records.files import check_count, with_handles
+from retinue_registry.records.transcripts import EarlierMessage
 
 Request = TypeVar("Request", bound=RunRequest)
+
+
+class StartRequest(RunRequest):
+    """A request from a client, which also chooses the run's id and whether its text is streamed."""
+
+    id: str | None = Field(None, description="If a run has this id, it is returned and nothing starts.")
+    stream: bool = True
+    history: tuple[EarlierMessage, ...] = Field(
+        default=(), max_length=limits.HISTORY_MESSAGES, description="What was said before the input, oldest first."
+    )
+
+    @model_validator(mode="after")
+    def _can_have_its_history(self) -> Self:
+        if self.history and self.conversation is not None:
+            raise ValueError("A conversation has its own history. Give one of the two.")
+        if len(json_values.dumps([one.model_dump() for one in self.history]).encode()) > limits.TEXT_BYTES:
+            raise ValueError(f"The history is larger than {limits.format_size(limits.TEXT_BYTES)}. Send less of it.")
+        return self
+
+    def for_input(self, handles: Sequence[str]) -> Sequence[str]:
+        return [handle for handle in handles if not any(handle in one.text for one in self.history)]
 
 
 def parse_request(request_class: type[Request], fields: Any) -> Request:

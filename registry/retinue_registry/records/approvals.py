@@ -4,13 +4,15 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
+from pydantic import Field, model_validator
+
 from retinue_registry.common import limits
-from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.errors import RetinueError, member_of
 from retinue_registry.common.field_errors import parse
-from retinue_registry.common.names import is_control
+from retinue_registry.common.names import Tenant, is_control
 from retinue_registry.common.system import current_user
 from retinue_registry.definitions.references import versioned_name
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 
 
 class ApprovalStatus(StrEnum):
@@ -111,7 +113,33 @@ class Approval(Record):
     @property
     def step_key(self) -> str | None:
         """The step with its index, such as `pay[3]`."""
-        return self.step if self.index is None else f"{self.step}[{self.index}]"
+        return step_key_of(self)
+
+
+def step_key_of(approval: Approval) -> str | None:
+    """Return the name of the step that asks, with its item's index, such as `pay[3]`."""
+    return approval.step if approval.index is None else f"{approval.step}[{approval.index}]"
+
+
+class ApprovalFilter(Request):
+    """An approval matches if it meets every field that is given."""
+
+    status: ApprovalStatus | None = None
+    run_id: str | None = Field(default=None, description="The run that asked. A root's id stands for its whole tree.")
+    agent: str | None = None
+    step: str | None = None
+    approvers: str | None = None
+    tenant: Tenant | None = None
+    groups: tuple[str, ...] | None = Field(default=None, description="Only what a member of these groups may decide.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_lengths_and_status(cls, given: dict[str, Any]) -> dict[str, Any]:
+        limits.check_length(limits.FILTER_CHARACTERS, **{**given, "status": None})
+        return {**given, "status": member_of(ApprovalStatus, given.get("status"))}
+
+
+ApprovalOrder = Literal["newest", "expiry"]
 
 
 class StandingRule(Record):

@@ -6,11 +6,11 @@ from pydantic import ConfigDict, Field, JsonValue
 
 from retinue_registry.common.names import EventKey, Tenant
 from retinue_registry.definitions.base import Storable
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 
 
-class NewEvent(Record):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+class NewEvent(Request):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     key: EventKey
     data: Storable[JsonValue] = None

@@ -1,23 +1,19 @@
 """The one set of filters for listing, cancelling, resuming and pruning runs."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import Field, model_validator
 
-from retinue_registry.common.field_errors import parse_input
 from retinue_registry.common.limits import FILTER_CHARACTERS, METADATA_BYTES, check_length
 from retinue_registry.common.names import Tenant
 from retinue_registry.common.times import Moment
 from retinue_registry.definitions.base import PositiveCount
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Request
 from retinue_registry.records.runs import RunStatus
 
 
-class RunFilter(Record):
+class RunFilter(Request):
     """A run matches if it meets every field that is given."""
-
-    model_config = ConfigDict(extra="forbid")
 
     name: str | None = Field(None, description="An agent's or a flow's.")
     version: PositiveCount | None = None
@@ -33,20 +29,23 @@ class RunFilter(Record):
     unresumed: bool = Field(False, description="Only those that have not been resumed.")
     trials: bool = Field(False, description="Also trials. Pruning always takes them.")
 
+    @model_validator(mode="before")
     @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Self:
-        """A filter from keyword arguments. Raises `RetinueError` for a wrong one."""
-        check_length(FILTER_CHARACTERS, **{**fields, "user": None})
-        check_length(METADATA_BYTES, user=fields.get("user"))  # Any user that can be stored can be erased.
-        return parse_input(cls, dict(fields))
+    def _check_lengths(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            check_length(
+                FILTER_CHARACTERS, **{name: given.get(name) for name in RunFilter.model_fields if name != "user"}
+            )
+            check_length(METADATA_BYTES, user=given.get("user"))  # Any user that can be stored can be erased.
+        return given
 
-    @property
-    def given(self) -> dict[str, Any]:
-        """The filters that are set, without the fields that a subclass adds."""
-        values = {name: getattr(self, name) for name in RunFilter.model_fields}
-        return {name: value for name, value in values.items() if value is not None and value is not False}
 
-    @property
-    def matches_all(self) -> bool:
-        """Whether no field narrows the choice."""
-        return not self.given.keys() - {"callees", "unresumed", "trials"}
+def filters_set(wanted: RunFilter) -> dict[str, Any]:
+    """Return the filters that have a value, without the fields that a subclass adds."""
+    values = {name: getattr(wanted, name) for name in RunFilter.model_fields}
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def matches_all(wanted: RunFilter) -> bool:
+    """Return whether the filter is too wide to act on, because it names no particular runs."""
+    return not filters_set(wanted).keys() - {"callees", "unresumed", "trials"}

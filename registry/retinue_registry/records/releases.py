@@ -4,13 +4,13 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from retinue_registry.common.durations import Duration
 from retinue_registry.common.errors import Finding
 from retinue_registry.common.limits import LONGEST_EXPIRY
 from retinue_registry.definitions.base import Number, PositiveCount
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 
 LabelStatus = Literal["open", "released", "rolled_back"]
 RolloutStatus = Literal["running", "stopped", "released"]
@@ -43,9 +43,7 @@ class RolledBackLabel(Label):
         return [warning.as_json() for warning in warnings]
 
 
-class RolloutPlan(Record):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
+class RolloutPlan(Request):
     percent: Percent | None = Field(None, description="The share of new trees, until it is stopped or released.")
     steps: tuple[Percent, ...] = Field((), max_length=20, description="Shares to ramp through, before a release.")
     by: Unit = Field("conversation", description="What stays on one side. A tree that has none is its own unit.")

@@ -180,7 +180,12 @@ class Step(Record):
     @property
     def finished_items(self) -> int:
         """How many of a `for_each`'s items have finished, with those that are omitted."""
-        return self.omitted + sum(item.status.finished for item in self.steps)
+        return count_finished_items(self)
+
+
+def count_finished_items(loop: Step) -> int:
+    """Return how many of a `for_each`'s items have finished, including the items left out of `steps`."""
+    return loop.omitted + sum(item.status.finished for item in loop.steps)
 
 
 class Run(Record):
@@ -236,6 +241,28 @@ class Run(Record):
         yield self
         for child in self.children:
             yield from child.walk()
+
+
+class OwnRun(Record):
+    """A run, as the role `user` sees it. It lists its own fields, so that a new field of `Run` stays hidden."""
+
+    id: str
+    name: str
+    status: RunStatus
+    input: Any
+    output: Any
+    error: RunError | None
+    tenant: str | None
+    user: str | None
+    conversation: str | None
+    resumed_as: str | None
+    created_at: datetime
+    ended_at: datetime | None
+
+
+def without_message(error: RunError | None) -> RunError | None:
+    """Return the error as the role `user` sees it. The real message can name agents, tools and hosts."""
+    return error and RunError(code=error.code, message="The run did not complete.")
 
 
 class RunContext(Record):

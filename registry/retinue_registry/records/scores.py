@@ -3,17 +3,15 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from retinue_registry.common.limits import REASON_CHARACTERS
 from retinue_registry.common.names import Name
 from retinue_registry.definitions.base import Number, Storable
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 
 
-class NewScore(Record):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
+class NewScore(Request):
     value: Number[Annotated[float, Field(ge=0, le=1)]] = Field(
         description="Under 0.5, a rollout counts the tree as bad."
     )

@@ -11,7 +11,7 @@ from retinue_registry.common.times import Moment
 from retinue_registry.definitions.base import Frozen, JsonObject, Number
 from retinue_registry.definitions.budget import Budget
 from retinue_registry.records.approvals import Decision
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 from retinue_registry.records.files import File
 from retinue_registry.records.runs import Outcome, RunStatus, ToolFailure
 from retinue_registry.records.transcripts import SentMessage
@@ -128,10 +128,8 @@ class Case(Frozen):
         return {} if given is None else given
 
 
-class RunSelection(Record):
+class RunSelection(Request):
     """Which recorded trees become cases."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     name: str = Field(description="`name`, `name@version` or `name@label`, of an agent or a flow.")
     from_runs: _CaseCount | None = Field(None, description="This many of its newest trees.")

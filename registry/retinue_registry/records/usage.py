@@ -7,7 +7,6 @@ from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
-    ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
     field_validator,
@@ -20,7 +19,7 @@ from retinue_registry.common.limits import METADATA_BYTES
 from retinue_registry.common.names import EACH, Tenant, check_tenant
 from retinue_registry.common.times import Moment
 from retinue_registry.definitions.base import AnyCase, Count, Number, Storable
-from retinue_registry.records.base import Record
+from retinue_registry.records.base import Record, Request
 
 UsageKey = Literal["tenant", "user", "agent", "version", "model", "day"]
 QuotaPeriod = Literal["day", "month"]
@@ -30,7 +29,7 @@ MEASURES = ("runs", "input_tokens", "output_tokens", "cost", "unpriced_calls")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-class UsageQuery(Record):
+class UsageQuery(Request):
     by: tuple[UsageKey, ...] = Field((), description="The keys to group by. Commas may separate them.")
     since: Moment | None = Field(None, description="An age such as 7d, or a UTC date.")
     before: Moment | None = None
@@ -97,10 +96,8 @@ def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
-class QuotaSubject(Record):
+class QuotaSubject(Request):
     """Whom a quota holds for. A user's quota with no tenant holds in each tenant apart."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     tenant: str | None = Field(None, description="A tenant, or * for each that has no quota.")
     user: Storable[str] | None = Field(None, min_length=1, description="A user, or * for each that has no quota.")
@@ -178,8 +175,8 @@ class Quota(Record):
         forms = {"cost": f"{dollars} of {dollars}", "tokens": "{:,} of {:,} tokens", "runs": "{:,} of {:,} runs"}
         return ", ".join(forms[name].format(getattr(self.used, name), limit) for name, limit in self.limits.items())
 
-    @property
-    def top_spender(self) -> str:
-        """Whose use `used` is, where the quota itself does not say."""
-        names = [getattr(self.used, key) for key in ("tenant", "user") if getattr(self.used, key) != getattr(self, key)]
-        return " / ".join(filter(None, names))
+
+def top_spender(quota: Quota) -> str:
+    """Return the tenant or user whose use `quota.used` shows, or "" if the quota itself names them."""
+    names = [getattr(quota.used, key) for key in ("tenant", "user") if getattr(quota.used, key) != getattr(quota, key)]
+    return " / ".join(filter(None, names))

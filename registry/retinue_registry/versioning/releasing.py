@@ -11,19 +11,18 @@ from sqlmodel import Session
 from retinue_registry.checks.validation import Validator
 from retinue_registry.common import limits
 from retinue_registry.common.errors import CompilationError, DatabaseUnavailable, Remedy, RetinueError
-from retinue_registry.common.field_errors import parse_input
 from retinue_registry.files.rendering import unified_diff
 from retinue_registry.records.approvals import Actor, as_actor
+from retinue_registry.records.base import build_request
 from retinue_registry.records.releases import Label, RolledBackLabel, Rollout, RolloutPlan, Unit
 from retinue_registry.sources import DATABASE, AgentVersion
 from retinue_registry.store.approvals import audit
 from retinue_registry.store.releases import judging, labels, rollouts
-from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import LabelRow
 from retinue_registry.store.versions import DatabaseLayer
-from retinue_registry.versioning.agents import Agents
 from retinue_registry.versioning.call_graph import Caller, CallGraph
 from retinue_registry.versioning.drafts import Draft
+from retinue_registry.versioning.registry import Registry
 from retinue_registry.versioning.repinning import pinned_callers_warnings
 from retinue_registry.versioning.saving import read_only_finding
 
@@ -31,9 +30,9 @@ from retinue_registry.versioning.saving import read_only_finding
 class Labels:
     """Sets of versions that are saved but not live. `agents.apply(label=...)` makes them."""
 
-    def __init__(self, database: Database, agents: Agents) -> None:
-        self._database = database
-        self._agents = agents
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._database = registry.database
 
     async def list(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[Label]:
         """The labels, by name. `after` is the previous page's last."""
@@ -55,7 +54,7 @@ class Labels:
     async def callers(self, name: str) -> builtins.list[Caller]:
         """The definitions that would run one of the label's versions, or are kept from that by a pin."""
         held = (await self.get(name)).versions
-        await (draft := await self._agents.draft()).hold(held)
+        await (draft := await self._registry.draft()).hold(held)
         graph = await CallGraph.of(draft.catalog, await draft.catalog.all())
         calls = [call for call in graph.calls if call.callee.name in held]
         reached = graph.callers_through([call for call in calls if call.callee.version == held[call.callee.name]])
@@ -66,10 +65,10 @@ class Labels:
         """Make all its versions current at once. Without `force`, none of them may have been saved meanwhile."""
         actor = as_actor(by).name
         while True:
-            draft, row = await _draft_of(self._agents, name)
+            draft, row = await _draft_of(self._registry, name)
             if row.status == "released":
                 return await self.get(name)
-            await _check_release(self._agents, draft, row, force, Remedy.FORCE_RELEASE)
+            await _check_release(self._registry, draft, row, force, Remedy.FORCE_RELEASE)
             if await draft.commit(partial(labels.release, base=draft.snapshot, name=name, actor=actor)):
                 return await self.get(name)
 
@@ -77,7 +76,7 @@ class Labels:
         """Undo its last release as a whole. Without `force`, none of its agents may have been saved since."""
         actor = as_actor(by).name
         while True:
-            draft, row = await _draft_of(self._agents, name)
+            draft, row = await _draft_of(self._registry, name)
             if not row.last_release:
                 raise RetinueError("not_released", f"'{name}' has no release to undo. To drop it, delete it.")
             if not force:
@@ -86,14 +85,14 @@ class Labels:
             added = {agent for agent, (before, _) in row.last_release.items() if not before}
             await draft.hold({agent: before for agent, (before, _) in row.last_release.items()})
             callers = [one for one in await draft.catalog.all() if added & _callees_of(one)] if added else []
-            await _validate(self._agents, draft, callers)
+            await _validate(self._registry, draft, callers)
             warnings = await pinned_callers_warnings(draft, [one.definition for one in draft.held.values() if one])
             if await draft.commit(partial(labels.roll_back, name=name, actor=actor)):
                 return RolledBackLabel(**dict(await self.get(name)), warnings=tuple(warnings))
 
     async def delete(self, name: str, *, by: Actor | str | None = None) -> None:
         """Its versions stay in their agents' histories, and trees that use it go on."""
-        while not await (await _draft_of(self._agents, name))[0].commit(
+        while not await (await _draft_of(self._registry, name))[0].commit(
             partial(labels.remove, name=name, actor=as_actor(by).name)
         ):
             pass
@@ -102,10 +101,9 @@ class Labels:
 class Rollouts:
     """Giving a label a share of the new trees. Workers count what comes of them, and take the steps."""
 
-    def __init__(self, database: Database, agents: Agents, task_queue: str) -> None:
-        self._database = database
-        self._agents = agents
-        self._task_queue = task_queue
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._database = registry.database
 
     async def start(
         self,
@@ -123,22 +121,8 @@ class Rollouts:
         A step passes once `min_runs` units have ended on the label and `hold` has gone by. Starting again with a
         larger `percent` raises it.
         """
-        plan = parse_input(
-            RolloutPlan, {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
-        )
-        while True:
-            draft, row = await _draft_of(self._agents, label)
-            if row.status == "released":
-                raise RetinueError("empty_label", f"'{label}' is released already. Apply a new change to it first.")
-            await _check_release(self._agents, draft, row, force=False)
-            if running := draft.snapshot.rollouts:  # A tree can get their labels too.
-                await draft.hold({name: at for one in (*running, row) for name, at in one.versions.items()})
-                await _validate(self._agents, draft)
-            starting = partial(
-                rollouts.start, label=row, plan=plan, task_queue=self._task_queue, actor=as_actor(actor).name
-            )
-            if await draft.commit(starting):
-                return await self.get(label)
+        fields = {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
+        return await start_rollout(self._registry, label, build_request(RolloutPlan, fields), actor)
 
     async def stop(self, label: str, *, actor: Actor | str | None = None) -> Rollout:
         """New trees then use the current versions. Those that have the label keep it."""
@@ -155,12 +139,29 @@ class Rollouts:
         return await self._database.read(rollouts.page, after, limit)
 
 
-async def finish_rollout(agents: Agents, label: str, *, may_refuse: bool) -> None:
+async def start_rollout(registry: Registry, label: str, plan: RolloutPlan, actor: Actor | str | None) -> Rollout:
+    """Give the label a share of the new trees, if it could be released as it stands."""
+    while True:
+        draft, row = await _draft_of(registry, label)
+        if row.status == "released":
+            raise RetinueError("empty_label", f"'{label}' is released already. Apply a new change to it first.")
+        await _check_release(registry, draft, row, force=False)
+        if running := draft.snapshot.rollouts:  # A tree can get the labels of the other rollouts too.
+            await draft.hold({name: at for one in (*running, row) for name, at in one.versions.items()})
+            await _validate(registry, draft)
+        starting = partial(
+            rollouts.start, label=row, plan=plan, task_queue=registry.task_queue, actor=as_actor(actor).name
+        )
+        if await draft.commit(starting):
+            return await registry.database.read(rollouts.get, label)
+
+
+async def finish_rollout(registry: Registry, label: str, *, may_refuse: bool) -> None:
     """Release a label whose last step has passed; or, if it cannot be released and `may_refuse`, stop its rollout."""
-    draft, row = await _draft_of(agents, label)
+    draft, row = await _draft_of(registry, label)
     refusal = None
     try:
-        await _check_release(agents, draft, row, force=False)
+        await _check_release(registry, draft, row, force=False)
     except RetinueError as error:
         if isinstance(error, DatabaseUnavailable) or error.code == "source_error":
             raise
@@ -179,20 +180,20 @@ async def finish_rollout(agents: Agents, label: str, *, may_refuse: bool) -> Non
     await draft.commit(finish)
 
 
-async def _draft_of(agents: Agents, label: str) -> tuple[Draft, LabelRow]:
-    draft = await agents.draft()
+async def _draft_of(registry: Registry, label: str) -> tuple[Draft, LabelRow]:
+    draft = await registry.draft()
     if (row := draft.snapshot.labels.get(label)) is None:
         raise labels.unknown(label)
     return draft, row
 
 
 async def _check_release(
-    agents: Agents, draft: Draft, row: LabelRow, force: bool, remedy: Remedy | None = None
+    registry: Registry, draft: Draft, row: LabelRow, force: bool, remedy: Remedy | None = None
 ) -> None:
     await draft.hold(labels.require_versions(row))
     if not force:
         _refuse_if_moved(draft, row.based_on, "it was applied", "Apply both changes to the label", remedy)
-    await _validate(agents, draft)
+    await _validate(registry, draft)
 
 
 def _refuse_if_moved(draft: Draft, expected: Mapping[str, int], since: str, fix: str, remedy: Remedy | None) -> None:
@@ -201,12 +202,12 @@ def _refuse_if_moved(draft: Draft, expected: Mapping[str, int], since: str, fix:
         raise RetinueError("version_conflict", message, remedy)
 
 
-async def _validate(agents: Agents, draft: Draft, others: Sequence[AgentVersion] = ()) -> None:
+async def _validate(registry: Registry, draft: Draft, others: Sequence[AgentVersion] = ()) -> None:
     """Check the graph that the draft's held versions would make."""
     held = [agent for agent in draft.held.values() if agent]
     owners = [await draft.catalog.current(agent.name) for agent in held]
     hidden = [read_only_finding(owner) for owner in owners if owner and owner.source != DATABASE]
-    if errors := hidden + (await Validator(agents.compiler, draft.catalog).check([*held, *others])).errors:
+    if errors := hidden + (await Validator(registry.compiler, draft.catalog).check([*held, *others])).errors:
         raise CompilationError(errors)
 
 

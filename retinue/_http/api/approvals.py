@@ -1,27 +1,25 @@
 """The API's routes for the inbox. Who decides comes from authentication, never from a body."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
-from retinue._http.common.shapes import After, AfterNumber, Body, Limit, Page, page_of
-from retinue_registry.records.approvals import Approval, ApprovalStatus, AuditEntry, Remember, StandingRule
-from retinue_registry.store.approvals.inbox import Sort
+from retinue._http.common.shapes import After, AfterNumber, Limit, Page, page_of
+from retinue._operations.approvals import ApproveRequest, RejectRequest, count_approvals, decide, list_approvals
+from retinue_registry.records.approvals import (
+    Approval,
+    ApprovalFilter,
+    ApprovalOrder,
+    ApprovalStatus,
+    AuditEntry,
+    StandingRule,
+)
+from retinue_registry.records.base import build_request
 
 router = APIRouter(tags=["approvals"])
-
-
-class Reject(Body):
-    reason: str | None = None
-
-
-class Approve(Reject):
-    args: dict[str, JsonValue] | None = None
-    answer: JsonValue = None
-    remember: Remember = False
 
 
 async def _filters(
@@ -33,12 +31,13 @@ async def _filters(
     approvers: str | None = None,
     tenant: str | None = None,
     mine: Annotated[bool, Query(description="Only those that are open to the caller's groups.")] = False,
-) -> dict[str, Any]:
+) -> ApprovalFilter:
     names = {"run_id": run_id, "agent": agent, "step": step, "approvers": approvers, "tenant": tenant}
-    return {"status": None if status == "any" else status, "groups": who.groups if mine else None, **names}
+    groups = who.groups if mine else None
+    return build_request(ApprovalFilter, {"status": None if status == "any" else status, "groups": groups, **names})
 
 
-Filters = Annotated[dict[str, Any], Depends(_filters)]
+Filters = Annotated[ApprovalFilter, Depends(_filters)]
 
 
 class Count(BaseModel):
@@ -47,16 +46,16 @@ class Count(BaseModel):
 
 @router.get("/approvals")
 async def inbox(
-    app: App, filters: Filters, sort: Sort = "newest", after: After = None, limit: Limit = 50
+    app: App, filters: Filters, sort: ApprovalOrder = "newest", after: After = None, limit: Limit = 50
 ) -> Page[Approval]:
     """Newest first, or those first that expire first."""
-    found = await app.approvals.list(**filters, sort=sort, after=after, limit=limit + 1)
+    found = await list_approvals(app._engine, filters, sort, after, limit + 1)
     return page_of(found, limit, lambda approval: approval.id)
 
 
 @router.get("/approvals/count")
 async def count(app: App, filters: Filters) -> Count:
-    return Count(count=await app.approvals.count(**filters))
+    return Count(count=await count_approvals(app._engine, filters))
 
 
 @router.get("/approvals/{id}")
@@ -65,13 +64,13 @@ async def show(app: App, _: Viewer, id: str) -> Approval:
 
 
 @router.post("/approvals/{id}/approve")
-async def approve(app: App, who: Operator, id: str, body: Approve | None = None) -> Approval:
-    return await app.approvals.approve(id, by=who, **dict(body or Approve()))
+async def approve(app: App, who: Operator, id: str, body: ApproveRequest | None = None) -> Approval:
+    return await decide(app._engine, id, body or ApproveRequest(), who)
 
 
 @router.post("/approvals/{id}/reject")
-async def reject(app: App, who: Operator, id: str, body: Reject | None = None) -> Approval:
-    return await app.approvals.reject(id, by=who, **dict(body or Reject()))
+async def reject(app: App, who: Operator, id: str, body: RejectRequest | None = None) -> Approval:
+    return await decide(app._engine, id, body or RejectRequest(), who)
 
 
 @router.get("/rules")

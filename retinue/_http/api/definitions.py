@@ -8,19 +8,27 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field, JsonValue
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Viewer
 from retinue._http.common.refusals import Problem
-from retinue._http.common.shapes import After, AfterNumber, Body, Limit, Page, page_of
+from retinue._http.common.shapes import After, AfterNumber, Limit, Page, page_of
 from retinue_registry.common import limits
 from retinue_registry.common.errors import CompilationError, Finding, RetinueError
 from retinue_registry.common.field_errors import MOST_FINDINGS
-from retinue_registry.definitions.base import Storable
 from retinue_registry.definitions.flows import Definition, parse_definition
 from retinue_registry.definitions.schedules import ScheduleDefinition, parse_document
+from retinue_registry.records.base import Request
 from retinue_registry.sources import AgentVersion
 from retinue_registry.versioning.agents import Agents
 from retinue_registry.versioning.call_graph import Caller
+from retinue_registry.versioning.changing import (
+    ApplyRequest,
+    RollbackRequest,
+    SaveRequest,
+    apply_definitions,
+    roll_back_definition,
+    save_definition,
+)
 from retinue_registry.versioning.saving import SavedAgent
 
 router = APIRouter(tags=["definitions"])
@@ -65,18 +73,11 @@ class Diff(BaseModel):
     diff: str
 
 
-class Save(Body):
+class Save(SaveRequest):
     definition: dict[str, JsonValue]
-    note: Storable[str] | None = None
 
 
-class Rollback(Body):
-    version: int
-    repin: bool = Field(False, description="Also save pinned callers, with their pins moved.")
-    note: Storable[str] | None = None
-
-
-class Definitions(Body):
+class Definitions(Request):
     definitions: list[dict[str, JsonValue]] = Field(max_length=limits.DEFINITIONS_PER_REQUEST)
 
     def parsed(self) -> list[Definition | ScheduleDefinition]:
@@ -93,12 +94,8 @@ class Definitions(Body):
         return definitions
 
 
-class Apply(Definitions):
-    lock: bool = False
-    label: str | None = Field(None, description="Save what differs under this label, and leave current as it is.")
-    prune: bool = Field(False, description="Delete the stored definitions that are not among these.")
+class Apply(ApplyRequest, Definitions):
     check: bool = Field(False, description="Save nothing, and only say what would change.")
-    note: Storable[str] | None = None
 
 
 @router.post("/validate")
@@ -112,25 +109,25 @@ async def validate(app: App, _: Viewer, body: Definitions) -> list[Saved]:
 async def apply(app: App, who: Admin, body: Apply) -> list[Saved]:
     """Save definitions: all of them, or none."""
     definitions = await asyncio.to_thread(body.parsed)
-    options = body.model_dump(include={"lock", "label", "prune", "note"})
-    return list(map(Saved.of, await app.agents.apply(definitions, **options, dry_run=body.check, author=who.name)))
+    saved = await apply_definitions(app._engine.registry, definitions, body, who.name, dry_run=body.check)
+    return list(map(Saved.of, saved))
 
 
 def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
     routes = APIRouter(prefix=f"/{kind}s")
 
-    def registry(app: App) -> Agents:
-        return app.agents.of_kind(kind)
+    def of_kind(app: App) -> Agents:
+        return app.flows if kind == "flow" else app.agents
 
     @routes.get("")
     async def list_current(app: App, _: Viewer, after: After = None, limit: Limit = 50) -> Page[Version]:
-        found = await registry(app).list(after=after, limit=limit + 1)
+        found = await of_kind(app).list(after=after, limit=limit + 1)
         return page_of(list(map(Version.of, found)), limit, lambda one: one.name)
 
     @routes.get("/{name}")
     async def show(app: App, _: Viewer, name: str, response: Response, version: int | None = None) -> Version:
         """The `ETag` is the version, for `If-Match`."""
-        found = await registry(app).get(name, version)
+        found = await of_kind(app).get(name, version)
         response.headers["etag"] = f'"{found.version or 0}"'
         return Version.of(found)
 
@@ -139,33 +136,31 @@ def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
         definition = await asyncio.to_thread(parse_definition, {"kind": kind, "name": name, **body.definition})
         if (definition.kind, definition.name) != (kind, name):
             raise RetinueError("invalid_field", "The definition's kind and name must be those in the path.")
-        return Saved.of(
-            await app.agents.save(definition, expected_version=_expected(if_match), author=who.name, note=body.note)
-        )
+        return Saved.of(await save_definition(app._engine.registry, definition, body, who.name, _expected(if_match)))
 
     @routes.delete("/{name}", status_code=204)
     async def delete(app: App, _: Admin, name: str, force: bool = False, if_match: IfMatch = None) -> None:
-        await registry(app).delete(name, force=force, expected_version=_expected(if_match))
+        await of_kind(app).delete(name, force=force, expected_version=_expected(if_match))
 
     @routes.get("/{name}/versions")
     async def versions(app: App, _: Viewer, name: str, after: AfterNumber = None, limit: Limit = 50) -> Page[Version]:
         """Oldest first."""
-        found = await registry(app).versions(name, after=after, limit=limit + 1)
+        found = await of_kind(app).versions(name, after=after, limit=limit + 1)
         return page_of(list(map(Version.of, found)), limit, lambda one: one.version)
 
     @routes.get("/{name}/diff")
     async def diff(app: App, _: Viewer, name: str, old: int | None = None, new: int | None = None) -> Diff:
-        return Diff(diff=await registry(app).diff(name, old, new))
+        return Diff(diff=await of_kind(app).diff(name, old, new))
 
     @routes.get("/{name}/callers")
     async def callers(app: App, _: Viewer, name: str) -> Page[Caller]:
         """All come in one page."""
-        return Page(items=await registry(app).callers(name), next=None)
+        return Page(items=await of_kind(app).callers(name), next=None)
 
     @routes.post("/{name}/rollback")
-    async def rollback(app: App, who: Admin, name: str, body: Rollback, if_match: IfMatch = None) -> Saved:
+    async def rollback(app: App, who: Admin, name: str, body: RollbackRequest, if_match: IfMatch = None) -> Saved:
         return Saved.of(
-            await registry(app).rollback(name, **dict(body), expected_version=_expected(if_match), author=who.name)
+            await roll_back_definition(app._engine.registry, kind, name, body, who.name, _expected(if_match))
         )
 
     return routes

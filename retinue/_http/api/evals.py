@@ -1,16 +1,15 @@
 """The API's routes for evals. A tenant's principal finds only those that the tenant has started."""
 
-import json
 from typing import Any
 
 from fastapi import APIRouter
 from pydantic import Field, JsonValue
 
-from retinue._client import cases
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.shapes import After, Limit, Page, page_of
-from retinue_registry.common import limits
+from retinue._operations import evals
+from retinue._operations.cases import cases_as_dataset
 from retinue_registry.records.trials import Eval, EvalRequest, RunSelection
 
 router = APIRouter(tags=["evals"])
@@ -22,18 +21,13 @@ class StartEval(EvalRequest):
 
 @router.post("/evals", status_code=202)
 async def start_eval(app: App, who: Operator, body: StartEval) -> Eval:
-    return await app.evals.start(**dict(body), by=who)
+    return await evals.start_eval(app._engine, body, body.cases, who)
 
 
 @router.post("/evals/save")
 async def save_cases(app: App, _: Viewer, body: RunSelection) -> dict[str, Any]:
     """Recorded trees as a dataset. It holds users' data."""
-    found, size = list[dict[str, Any]](), 0
-    async for case in cases.documents(app.engine, await cases.select_trees(app.engine, body)):
-        if (size := size + len(json.dumps(case))) > limits.CASES_FILE_BYTES:
-            raise cases.too_large(len(found))
-        found.append(case)
-    return {"name": cases.dataset_name(body.name), "cases": found}
+    return await cases_as_dataset(app._engine, body)
 
 
 @router.get("/evals")

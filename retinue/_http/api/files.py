@@ -2,15 +2,13 @@
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.api import own_runs
 from retinue._http.common import uploads
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import OperatorOrUser, Viewer, ViewerOrUser
 from retinue._http.common.shapes import Limit
+from retinue._operations import reading
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.records.files import FileInfo, handles_in
-from retinue_registry.store.content import files
-from retinue_registry.store.tree import run_state
+from retinue_registry.records.files import FileInfo
 
 router = APIRouter(tags=["files"])
 
@@ -35,14 +33,8 @@ async def list_files(app: App, _: Viewer, run_id: str, limit: Limit = 100) -> li
 @router.get("/files/{id}", response_class=Response)
 async def download(app: App, who: ViewerOrUser, id: str, run_id: str | None = None) -> Response:
     """`id` is an upload's or, with `run_id`, a handle. The role `user` gets only what it sent, or was answered."""
-    read = app.engine.database.read
     if run_id is None:
-        return uploads.as_attachment(
-            await read(lambda session: files.load(session, files.require_upload(session, id).info))
-        )
+        return uploads.as_attachment(await reading.uploaded_file(app._engine, id))
     if who.role == "user":
-        [run] = await read(own_runs.read, [run_id])
-        given = (await read(run_state.read, run_id)).tree.files or []
-        if id not in [*given, *handles_in(str(run.output))]:
-            raise files.unknown_file(id)
+        await reading.require_file_for_user(app._engine, run_id, id)
     return uploads.as_attachment(await app.runs.get(run_id).file(id))

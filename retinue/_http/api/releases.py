@@ -2,10 +2,12 @@
 
 from fastapi import APIRouter
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Viewer
-from retinue._http.common.shapes import After, Body, Limit, Page, page_of
+from retinue._http.common.shapes import After, Limit, Page, page_of
+from retinue_registry.records.base import Request
 from retinue_registry.records.releases import Label, RolledBackLabel, Rollout, RolloutPlan
+from retinue_registry.versioning import releasing
 
 router = APIRouter(tags=["releases"])
 
@@ -14,7 +16,7 @@ class LabelWithDiff(Label):
     diff: str
 
 
-class Force(Body):
+class Force(Request):
     force: bool = False
 
 
@@ -55,7 +57,7 @@ async def show_rollout(app: App, _: Viewer, label: str) -> Rollout:
 
 @router.post("/rollouts/{label}/start")
 async def start_rollout(app: App, who: Admin, label: str, body: RolloutPlan) -> Rollout:
-    return await app.rollouts.start(label, **dict(body), actor=who)
+    return await releasing.start_rollout(app._engine.registry, label, body, who)
 
 
 @router.post("/rollouts/{label}/stop")

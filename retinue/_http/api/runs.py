@@ -8,26 +8,26 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from sse_starlette import EventSourceResponse
 
-from retinue._client import resuming
-from retinue._client.forking import Fork
-from retinue._client.start import StartRequest, start_run
 from retinue._http.api import own_runs
-from retinue._http.api.own_runs import OwnRun
 from retinue._http.common.access import Principal
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, OperatorOrUser, Viewer, ViewerOrUser
 from retinue._http.common.refusals import errors_json
 from retinue._http.common.shapes import After, AfterNumber, Limit, Page, page_of
-from retinue_activities.app.start_requests import given
+from retinue._operations import reading, runs
+from retinue._operations.forking import ForkRequest, fork_run
+from retinue._operations.resuming import ResumeRequest, repeated_calls, resume_run
+from retinue._operations.starting import start_run
+from retinue_activities.app.start_requests import StartRequest
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.names import Tenant
 from retinue_registry.definitions.budget import Budget
+from retinue_registry.records.base import build_request
 from retinue_registry.records.filters import RunFilter
-from retinue_registry.records.runs import RepeatedCall, Run, RunContext, RunStatus
+from retinue_registry.records.runs import OwnRun, RepeatedCall, Run, RunContext, RunStatus
 from retinue_registry.records.scores import NewScore, Score
 from retinue_registry.records.transcripts import Message, SentRequest
-from retinue_registry.store.tree import snapshots
 
 router = APIRouter(tags=["runs"])
 
@@ -43,7 +43,7 @@ class Start(StartRequest):
     output_schema: dict[str, JsonValue] | None = None
 
 
-class Resume(resuming.Resume):
+class Resume(ResumeRequest):
     dry_run: bool = Field(False, description="Only list the finished tool calls that may run again.")
 
 
@@ -64,7 +64,7 @@ class Health(BaseModel):
 @router.get("/health", tags=["health"], responses={503: {"model": Health}})
 async def health(app: App, response: Response) -> Health:
     """It needs no authentication, and gives 503 unless the database and Temporal both answer."""
-    found = Health(**await app.engine.health())
+    found = Health(**await app._engine.health())
     response.status_code = 200 if found.database and found.temporal else 503
     return found
 
@@ -73,30 +73,30 @@ async def health(app: App, response: Response) -> Health:
 async def start(app: App, who: OperatorOrUser, body: Start) -> Run | OwnRun:
     if who.role == "user":
         own_runs.check_start(who, body)
-    request = StartRequest(**given(dict(body, tenant=body.tenant or who.tenant, user=body.user or who.name)))
-    return await _view(app, who, await start_run(app.engine, request, who.name))
+    request = build_request(StartRequest, dict(body, tenant=body.tenant or who.tenant, user=body.user or who.name))
+    return await _view(app, who, await start_run(app._engine, request, who.name))
 
 
 @router.get("/runs")
 async def list_runs(app: App, who: ViewerOrUser, query: Annotated[Listing, Query()]) -> Page[Run] | Page[OwnRun]:
     """Newest first, without their children."""
-    filters = query.given | ({"callees": False, "trials": False} if who.role == "user" else {})
+    wanted = query.model_copy(update={"callees": False, "trials": False}) if who.role == "user" else query
     await _require_visible(app, who, query.after)
-    found: list[Any] = await app.runs.list(**filters, after=query.after, limit=query.limit + 1, children=False)
+    found: list[Any] = await runs.list_runs(app._engine, wanted, query.after, query.limit + 1, children=False)
     if who.role == "user":
-        found = await app.engine.database.read(own_runs.read, [run.id for run in found])
+        found = await reading.runs_for_user(app._engine, [run.id for run in found])
     return page_of(found, query.limit, lambda run: run.id)
 
 
-async def _view(app: Backend, who: Principal, run_id: str, most_items: int | None = None) -> Run | OwnRun:
+async def _view(app: App, who: Principal, run_id: str, most_items: int | None = None) -> Run | OwnRun:
     if who.role == "user":
-        return (await app.engine.database.read(own_runs.read, [run_id]))[0]
+        return (await reading.runs_for_user(app._engine, [run_id]))[0]
     return await app.runs.get(run_id).show(most_items=most_items)
 
 
-async def _require_visible(app: Backend, who: Principal, run_id: str | None) -> None:
+async def _require_visible(app: App, who: Principal, run_id: str | None) -> None:
     if who.role == "user" and run_id is not None:
-        await app.engine.database.read(own_runs.require_root, run_id)
+        await reading.require_run_for_user(app._engine, run_id)
 
 
 # An id may hold slashes, so the routes with a suffix come first.
@@ -119,7 +119,7 @@ async def events(
     """Server-sent events, each named by its kind. The stream ends with the run."""
     handle, after = app.runs.get(id), last_event_id or after or 0
     await _require_visible(app, who, id)
-    run = await app.engine.database.read(snapshots.require, id)
+    run = await reading.run_snapshot(app._engine, id)
     if RunStatus(run.status).ended and run.last_event_id <= after:
         return Response(status_code=204)  # The only answer after which a browser does not reconnect.
 
@@ -148,20 +148,20 @@ async def transcript(app: App, _: Viewer, id: str, after: AfterNumber = None, li
 @router.get("/runs/{id:path}/request")
 async def request(app: App, _: Viewer, id: str, turn: int | None = None) -> SentRequest | Run:
     """What the model was sent on a turn, by default the last. A run whose id is this whole path comes first."""
-    if await app.engine.database.read(snapshots.of, [namesake := f"{id}/request"]):
+    if await reading.run_exists(app._engine, namesake := f"{id}/request"):
         return await app.runs.get(namesake).show()
     return await app.runs.request(id, turn)
 
 
 @router.post("/runs/{id:path}/fork", status_code=202)
-async def fork(app: App, who: Operator, id: str, body: Fork) -> Run:
-    return await (await app.runs.fork(id, **dict(body), by=who)).show()
+async def fork(app: App, who: Operator, id: str, body: ForkRequest) -> Run:
+    return await app.runs.get(await fork_run(app._engine, id, body, who)).show()
 
 
 @router.get("/runs/{id:path}/context")
 async def context(app: App, who: ViewerOrUser, id: str) -> RunContext | OwnRun:
     if who.role == "user":
-        return (await app.engine.database.read(own_runs.read, [id]))[0]
+        return (await reading.runs_for_user(app._engine, [id]))[0]
     return await app.runs.get(id).context()
 
 
@@ -175,18 +175,17 @@ async def cancel(app: App, who: OperatorOrUser, id: str) -> Run | OwnRun:
 @router.post("/runs/{id:path}/score")
 async def score(app: App, who: OperatorOrUser, id: str, body: NewScore) -> Score:
     await _require_visible(app, who, id)
-    return await app.runs.score(id, **dict(body), by=who)
+    return await runs.score_run(app._engine, id, body, who)
 
 
 @router.post("/runs/{id:path}/resume", status_code=202)
 async def resume(
     app: App, who: Operator, id: str, response: Response, body: Resume | None = None
 ) -> Run | list[RepeatedCall]:
-    changes = dict(body or Resume.model_validate({}))
-    if changes.pop("dry_run"):
+    if body and body.dry_run:
         response.status_code = 200
-        return await resuming.repeated_calls(app.engine, id, resuming.Resume(**changes))
-    return await (await app.runs.get(id).resume(by=who, **changes)).show()
+        return await repeated_calls(app._engine, id, body)
+    return await app.runs.get(await resume_run(app._engine, id, body or ResumeRequest(), who)).show()
 
 
 @router.get("/runs/{id:path}")

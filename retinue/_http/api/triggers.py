@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Operator, OperatorOfAll, Viewer
 from retinue._http.common.shapes import After, AfterNumber, Limit, Page, page_of
+from retinue._operations import events
 from retinue_registry.records.events import EventWait, NewEvent, SentEvent
 from retinue_registry.records.runs import Run
 from retinue_registry.records.schedules import Schedule
@@ -14,7 +15,7 @@ router = APIRouter(tags=["events and schedules"])
 
 @router.post("/events", status_code=202)
 async def send_event(app: App, who: Operator, body: NewEvent) -> SentEvent:
-    return await app.events.send(body.key, body.data, id=body.id, tenant=body.tenant or who.tenant)
+    return await events.send_event(app._engine, body.model_copy(update={"tenant": body.tenant or who.tenant}))
 
 
 @router.get("/events/waits")

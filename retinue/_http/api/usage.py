@@ -3,19 +3,18 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
-from pydantic import ConfigDict
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Viewer
 from retinue._http.common.shapes import After, Limit, Page, page_of
+from retinue._operations import usage as operations
 from retinue_registry.records.usage import Quota, QuotaSelection, QuotaSetting, UsageQuery, UsageTotal, as_csv
-from retinue_registry.store.usage import totals
 
 router = APIRouter(tags=["usage"])
 
 
 class Report(UsageQuery):
-    model_config = ConfigDict(extra="forbid")  # A filter that was ignored would make for a wrong bill.
+    """An unknown parameter is refused, because a filter that was ignored would make for a wrong bill."""
 
     format: Literal["json", "csv"] = "json"
 
@@ -23,7 +22,7 @@ class Report(UsageQuery):
 @router.get("/usage", response_model=Page[UsageTotal], responses={200: {"content": {"text/csv": {}}}})
 async def usage(app: App, _: Viewer, query: Annotated[Report, Query()]) -> Response:
     """All rows come in one page. Each has only the keys that it is grouped by."""
-    found = await app.engine.database.read(totals.report, query)
+    found = await operations.report_usage(app._engine, query)
     if query.format == "csv":
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return Response(as_csv(found, query.by), media_type="text/csv", headers=headers)
@@ -39,9 +38,9 @@ async def list_quotas(
 
 @router.put("/quotas")
 async def set_quota(app: App, who: Admin, body: QuotaSetting) -> Quota:
-    return await app.quotas.set(**dict(body), by=who)
+    return await operations.set_quota(app._engine, body, who)
 
 
 @router.delete("/quotas", status_code=204)
 async def delete_quota(app: App, who: Admin, selection: Annotated[QuotaSelection, Query()]) -> None:
-    await app.quotas.delete(**dict(selection), by=who)
+    await operations.delete_quotas(app._engine, selection, who)

@@ -39,11 +39,6 @@ class Principal(Actor):
             raise ValueError("A user's runs are found by the name, so it cannot be blank.")
         return self
 
-    @property
-    def may_change_definitions(self) -> bool:
-        """Whether it may change what all tenants share: definitions, and quotas."""
-        return self.role == "admin" and self.tenant is None
-
     def may_act_as(self, role: Role) -> bool:
         """Whether its role is this one or a higher one."""
         return get_args(Role).index(self.role) >= get_args(Role).index(role)

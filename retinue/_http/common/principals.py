@@ -20,6 +20,7 @@ from retinue_registry.store.sql import scopes
 from retinue_registry.store.sql.database import Database
 
 COOKIE = "retinue_session"
+COOKIE_SECONDS = int(sessions.LIFETIME.total_seconds())
 
 _TIMEOUT = timedelta(seconds=30)
 

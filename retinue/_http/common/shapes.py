@@ -4,17 +4,13 @@ from collections.abc import Callable
 from typing import Annotated, Generic, TypeVar
 
 from fastapi import Query
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 Item = TypeVar("Item")
 
 Limit = Annotated[int, Query(ge=1, le=500)]
 After = Annotated[str | None, Query(description="The previous page's `next`.")]
 AfterNumber = Annotated[int | None, Query(ge=0, lt=2**62, description="The previous page's `next`.")]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
 
 
 class Page(BaseModel, Generic[Item]):

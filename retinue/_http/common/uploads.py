@@ -7,7 +7,7 @@ from starlette.datastructures import UploadFile
 
 from retinue._client.files import upload
 from retinue._http.common.access import Principal
-from retinue._http.common.backend import Backend
+from retinue._http.common.current_app import App
 from retinue_registry.common import limits
 from retinue_registry.records.files import PICTURE_TYPES, UNKNOWN_TYPE, File, FileInfo, check_count
 
@@ -18,11 +18,11 @@ def file_of(data: bytes, name: str | None, declared_type: str | None) -> File:
     return File(data, name, declared_type if is_known else None)
 
 
-async def store(app: Backend, who: Principal, files: list[File]) -> list[FileInfo]:
-    return await upload(app.engine, files, who.tenant, who.name)
+async def store(app: App, who: Principal, files: list[File]) -> list[FileInfo]:
+    return await upload(app._engine, files, who.tenant, who.name)
 
 
-async def store_from_form(request: Request, app: Backend, who: Principal) -> list[FileInfo]:
+async def store_from_form(request: Request, app: App, who: Principal) -> list[FileInfo]:
     """A browser sends a field that was left empty as a file with no name."""
     parts = [part for _, part in (await request.form()).multi_items() if isinstance(part, UploadFile) and part.filename]
     check_count(len(parts))

@@ -1,21 +1,24 @@
 """The console's pages that act on many runs or requests. Each asks first, and then shows its progress."""
 
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from retinue._client import bulk
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator
 from retinue._http.common.refusals import result_for_caller
 from retinue._http.console.pages import page, render, typed_in
-from retinue._http.console.runs import typed_filters
+from retinue._http.console.runs.listing import typed_filters
+from retinue._operations.approvals import ApproveManyRequest, RejectManyRequest, decide_many
+from retinue._operations.bulk import BulkAction, ManyRunsRequest
+from retinue._operations.resuming import ResumeManyRequest, resume_many
+from retinue._operations.runs import cancel_many
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.system import now
-from retinue_registry.records.filters import RunFilter
+from retinue_registry.records.base import build_request
+from retinue_registry.records.filters import RunFilter, filters_set
 
 router = APIRouter()
 
@@ -28,22 +31,23 @@ _MOST_REQUESTS = 100
 
 @router.get("/many/runs/{verb}")
 async def ask_about_runs(request: Request, app: App, who: Operator, verb: Verb) -> Response:
-    wanted = RunFilter.of(typed_filters(request.query_params))
-    total = len((await _action(app, who, verb, wanted)).ids)
+    filters = typed_filters(request.query_params)
+    wanted, total = build_request(RunFilter, filters), len((await _action(app, who, verb, filters)).ids)
     # What is confirmed must not take in runs that start while the question is read.
     fixed = wanted.model_copy(update={"before": min(wanted.before or now(), now())})
     fields = fixed.model_dump(mode="json", exclude_defaults=True)
-    return page(request, "bulk_question.html", verb=verb, total=total, filters=wanted.given, fields=fields)
+    return page(request, "bulk_question.html", verb=verb, total=total, filters=filters_set(wanted), fields=fields)
 
 
 @router.post("/many/runs/{verb}")
 async def act_on_runs(request: Request, app: App, who: Operator, verb: Verb) -> Response:
-    wanted = RunFilter.of(typed_filters(await typed_in(request)))
-    return _progress(request, await _action(app, who, verb, wanted), verb, "runs")
+    return _progress(request, await _action(app, who, verb, typed_filters(await typed_in(request))), verb, "runs")
 
 
-async def _action(app: App, who: Operator, verb: Verb, wanted: RunFilter) -> bulk.BulkAction:
-    return await (bulk.cancelling if verb == "cancel" else bulk.resuming)(app.engine, wanted, who)
+async def _action(app: App, who: Operator, verb: Verb, filters: Mapping[str, str]) -> BulkAction:
+    if verb == "cancel":
+        return await cancel_many(app._engine, build_request(ManyRunsRequest, filters), who)
+    return await resume_many(app._engine, build_request(ResumeManyRequest, filters), who)
 
 
 @router.get("/many/approvals")
@@ -65,11 +69,14 @@ async def decide_requests(
     action: Annotated[Literal["approve", "reject"], Form()],
     reason: Annotated[str, Form()] = "",
 ) -> Response:
-    decide = partial(getattr(app.approvals, action), by=who, reason=reason.strip() or None)
-    return _progress(request, await bulk.deciding(app.approvals, decide, id, None, None), action, "approvals")
+    fields = {"ids": id, "reason": reason.strip() or None}
+    decisions = (
+        build_request(ApproveManyRequest, fields) if action == "approve" else build_request(RejectManyRequest, fields)
+    )
+    return _progress(request, await decide_many(app._engine, decisions, who), action, "approvals")
 
 
-def _progress(request: Request, action: bulk.BulkAction, verb: str, subjects: str) -> Response:
+def _progress(request: Request, action: BulkAction, verb: str, subjects: str) -> Response:
     total = len(action.ids)
     shown = {"verb": verb, "subjects": subjects, "total": total}
 

@@ -1,6 +1,7 @@
 """Rendering the console's pages. Whatever a template prints is escaped, and its control characters are spelt out."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import jinja2
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from markupsafe import Markup, escape
+from pydantic import BaseModel
 
 from retinue._http.common.proxies import DOT_MARK
 from retinue._http.common.refusals import message_for_caller
@@ -18,7 +20,10 @@ from retinue_registry.common.durations import roughly
 from retinue_registry.common.names import escape_controls
 from retinue_registry.common.system import now
 from retinue_registry.common.times import spelt_out
+from retinue_registry.records.approvals import step_key_of
 from retinue_registry.records.links import DOT_SEGMENTS
+from retinue_registry.records.runs import count_finished_items
+from retinue_registry.records.usage import top_spender
 
 _LONGEST_SHOWN = 20_000
 
@@ -58,6 +63,11 @@ async def typed_in(request: Request) -> dict[str, str]:
     return {
         name: value.replace("\r\n", "\n") for name, value in (await request.form()).items() if isinstance(value, str)
     }
+
+
+def filled_fields(request_class: type[BaseModel], typed: Mapping[str, str]) -> dict[str, Any]:
+    """Return the request's fields that were filled in, stripped. A browser also sends the fields left empty."""
+    return {name: text for name in request_class.model_fields if (text := typed.get(name, "").strip())}
 
 
 def _finalize(value: object) -> object:
@@ -102,6 +112,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals["may_decide"] = lambda who, approval: who.may_act_as("operator") and is_approver(who, approval)
+_TEMPLATES.globals["may_change_definitions"] = lambda who: who.role == "admin" and who.tenant is None
 _TEMPLATES.tests["changed_in"] = lambda field, typed: field.is_changed(typed)
 _TEMPLATES.filters |= {
     "as_typed": escape,  # A person's own text goes back into its field with no control character spelt out.
@@ -112,6 +123,9 @@ _TEMPLATES.filters |= {
     "spelt_out": spelt_out,
     "dollars": _dollars,
     "ago": _ago,
+    "step_key": step_key_of,
+    "finished_items": count_finished_items,
+    "top_spender": top_spender,
     "count": "{:,}".format,
     "left": lambda time: roughly(time - now()),
     "elapsed": lambda run: _span((run.ended_at or now()) - run.created_at),

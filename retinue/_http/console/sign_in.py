@@ -8,16 +8,14 @@ from urllib.parse import unquote, urlsplit
 from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import RedirectResponse
 
-from retinue._http.common.backend import App
-from retinue._http.common.principals import COOKIE
+from retinue._http.common.current_app import App
+from retinue._http.common.principals import COOKIE, COOKIE_SECONDS
 from retinue._http.common.proxies import is_https
 from retinue._http.console.pages import base_of, href, page, redirect
 from retinue_registry.common import limits
-from retinue_registry.store import sessions
 
 router = APIRouter()
 
-_TOKEN_COOKIE = "retinue_token"  # Release 0.1.0 kept the token itself in this.
 _PAGES_WITH_ACTIONS = ("/agents/", "/runs/", "/releases/", "/schedules/")
 _OWN_PATH = re.compile(r"/(?!/)[^\\\s]*")
 
@@ -35,10 +33,8 @@ async def sign_in(
         return page(request, "sign_in.html", 401, next=_own_path(next), failed=True)
     response = RedirectResponse(base_of(request) + _own_path(next), 303)
     # Lax, so that a link in a hook's message opens signed in.
-    secure, path = is_https(request, app.engine.settings.console_url), base_of(request) or "/"
-    seconds = int(sessions.LIFETIME.total_seconds())
-    response.set_cookie(COOKIE, secret, seconds, path=path, secure=secure, httponly=True, samesite="lax")
-    _delete_cookie(request, response, _TOKEN_COOKIE)
+    secure, path = is_https(request, app._engine.settings.console_url), base_of(request) or "/"
+    response.set_cookie(COOKIE, secret, COOKIE_SECONDS, path=path, secure=secure, httponly=True, samesite="lax")
     return response
 
 
@@ -46,15 +42,10 @@ async def sign_in(
 async def sign_out(request: Request) -> Response:
     await request.app.state.authentication.sign_out(request)
     response = redirect(request, "sign-in")
-    for name in (COOKIE, _TOKEN_COOKIE):
-        _delete_cookie(request, response, name)
-    return response
-
-
-def _delete_cookie(request: Request, response: Response, name: str) -> None:
-    if name in request.cookies:
+    if COOKIE in request.cookies:
         for path in dict.fromkeys([base_of(request) or "/", "/"]):  # The cookie may be older than the prefix.
-            response.delete_cookie(name, path)
+            response.delete_cookie(COOKIE, path)
+    return response
 
 
 def to_sign_in(request: Request) -> Response:

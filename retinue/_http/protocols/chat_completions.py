@@ -9,9 +9,10 @@ from openai.types import Model
 from sse_starlette import EventSourceResponse
 
 from retinue._client.files import upload_files
-from retinue._http.protocols.chat_replies import Reply, how_to_stream
+from retinue._http.protocols.chat_replies import Reply
 from retinue._http.protocols.chat_requests import ChatRequest
 from retinue._http.protocols.exposed import Exposed, Served
+from retinue._operations import reading
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError, shortened
 from retinue_registry.records.runs import Run, RunStatus
@@ -44,13 +45,15 @@ async def complete(
     served.require_operator()
     chat, who = await asyncio.to_thread(ChatRequest.read, await request.body()), served.who
     fields, files = await asyncio.to_thread(chat.as_start, (await _require(served, chat.model)).definition)
-    _, fields["files"] = await upload_files(served.app.engine, None, files, who.tenant, served.user_for(fields["user"]))
+    _, fields["files"] = await upload_files(
+        served.app._engine, None, files, who.tenant, served.user_for(fields["user"])
+    )
     if await request.is_disconnected():  # Its retry may have overtaken it.
         return Response(status_code=_CLIENT_GONE)
     run_id = await served.start(fields, key=idempotency_key or None, is_retry=x_stainless_retry_count != "0")
     reply = Reply(served, run_id, chat.model)
     if chat.stream:
-        text, so_far = await served.app.engine.database.read(how_to_stream, run_id)
+        text, so_far = await reply.stream_text(), await reading.run_snapshot(served.app._engine, run_id)
         if so_far.status == RunStatus.COMPLETED or not RunStatus(so_far.status).ended:
             include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
             chunks = reply.chunks(text, so_far.last_event_id, include_usage)

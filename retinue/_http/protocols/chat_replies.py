@@ -10,17 +10,15 @@ from typing import Any, Literal
 from openai.types import CompletionUsage
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, ChatCompletionMessage, chat_completion_chunk
 from openai.types.chat.chat_completion import Choice
-from sqlmodel import Session
 
 from retinue._http.common.refusals import openai_error
 from retinue._http.protocols.exposed import Exposed, id_and_status
 from retinue._http.protocols.stream_text import PREAMBLE_CHARACTERS, StreamText
+from retinue._operations import reading
 from retinue_activities.runtime.user_code import detach
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.records.runs import Run
-from retinue_registry.store.runs import repeats, runs
-from retinue_registry.store.tree import events, snapshots, views
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,14 @@ class Reply:
     def failure(self, run: Run) -> dict[str, Any]:
         error = {"message": self.served.words_for(run), "type": "run_error", "param": None}
         return {"error": {**error, "code": run.error and run.error.code}, "retinue": id_and_status(run)}
+
+    async def stream_text(self) -> StreamText:
+        """Return the buffer for this run's text, which holds back as much as may still be withdrawn."""
+        run = await reading.run_row(self.served.app._engine, self.run_id)
+        definition = await reading.definition_of(self.served.app._engine, run)
+        if definition.kind == "flow" or run.output_schema is not None or definition.output_schema is not None:
+            return StreamText(limits.REPLY_BYTES)  # JSON is checked first, and may be unwrapped or asked for again.
+        return StreamText(PREAMBLE_CHARACTERS if definition.tools or definition.callable_agents else 0)
 
     async def chunks(self, text: StreamText, known: int, include_usage: bool) -> AsyncGenerator[str]:
         usage: dict[str, Any] = {"usage": None} if include_usage else {}
@@ -77,12 +83,12 @@ class Reply:
         if (run := await self.result()).error is None:
             if piece := text.up_to(self.served.words_for(run)):
                 send(piece)
-        elif await self.served.app.engine.database.read(repeats.has_called_tools, self.run_id):
+        elif await reading.has_called_tools(self.served.app._engine, self.run_id):
             await self.served.note_unanswered(self.run_id)  # The stream's status was 200, so its client may retry.
         return run
 
     async def _finish_reason(self, run: Run) -> Literal["stop", "length"]:
-        last = await self.served.app.engine.database.read(events.latest, run.id, "model.responded")
+        last = await reading.last_response(self.served.app._engine, run.id)
         return "length" if run.status.ended and last and last.details.get("finish_reason") == "length" else "stop"
 
     @property
@@ -102,13 +108,3 @@ class Reply:
             return None
         read, written = run.tree_usage.input_tokens, run.tree_usage.output_tokens
         return CompletionUsage(prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
-
-
-def how_to_stream(session: Session, run_id: str) -> tuple[StreamText, snapshots.RunSnapshot]:
-    run = views.require(session, run_id)
-    definition = runs.definition_of(session, run)
-    if definition.kind == "flow" or run.output_schema is not None or definition.output_schema is not None:
-        held_back = limits.REPLY_BYTES  # All of it: the JSON is checked, and may be unwrapped or asked for again.
-    else:
-        held_back = PREAMBLE_CHARACTERS if definition.tools or definition.callable_agents else 0
-    return StreamText(held_back), snapshots.require(session, run_id)

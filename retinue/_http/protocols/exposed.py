@@ -1,34 +1,29 @@
 """What both protocols share: which names a caller is served, starting their runs, and wording how those stand."""
 
 import asyncio
-import hashlib
-from collections.abc import Awaitable, Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends
+from fastapi import Depends, Request
 
-from retinue._client.start import StartRequest, launch, record_unless_repeated, start_run
 from retinue._http.api import own_runs
 from retinue._http.common.access import Principal
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import ViewerOrUser
-from retinue_activities.app.start_requests import given, parse_request
+from retinue._operations import reading
+from retinue._operations.starting import client_attempt, id_for_key, launch, note_unanswered, record_run
+from retinue_activities.app.start_requests import StartRequest
 from retinue_activities.runtime.log import logging_failure
 from retinue_activities.runtime.user_code import detach
-from retinue_registry.common import json_values
 from retinue_registry.common.errors import CompilationError, RetinueError
 from retinue_registry.common.field_errors import parse
 from retinue_registry.definitions.references import CallableAgentReference, split_reference
 from retinue_registry.expressions.filters import as_text
-from retinue_registry.records.links import Links
-from retinue_registry.records.runs import Run, RunError, RunStatus
+from retinue_registry.records.base import build_request
+from retinue_registry.records.runs import Run, RunError, RunStatus, without_message
 from retinue_registry.sources import AgentVersion
-from retinue_registry.store.runs import repeats
-from retinue_registry.store.sql import digests
-from retinue_registry.store.sql.tables import RunRow
-from retinue_registry.store.tree import run_state, views
 
 T = TypeVar("T")
 
@@ -39,15 +34,18 @@ _KEY_IN_USE = "This Idempotency-Key was sent with another request before. Send a
 class Exposed:
     """The exposed agents and flows, as one caller reaches them."""
 
-    app: Backend
+    app: App
     who: Principal
+    names: Sequence[str]
+    stopping: asyncio.Event
+    """This is set when the server is about to stop."""
 
     @property
     def references(self) -> list[str]:
         """A user's may be pinned."""
         if self.who.role != "user":
-            return list(self.app.exposed)
-        return [one for one in self.who.agents if split_reference(one)[0] in self.app.exposed]
+            return list(self.names)
+        return [one for one in self.who.agents if split_reference(one)[0] in self.names]
 
     async def find(self, reference: str) -> AgentVersion | None:
         if (reference if self.who.role == "user" else split_reference(reference)[0]) not in self.references:
@@ -56,7 +54,7 @@ class Exposed:
             wanted = parse(CallableAgentReference, reference)
         except CompilationError:
             return None
-        return await self.app.agents.catalog.find(wanted)
+        return await self.app._engine.registry.catalog.find(wanted)
 
     async def all(self) -> dict[str, AgentVersion]:
         """By reference. A name that nothing has yet is left out."""
@@ -73,28 +71,33 @@ class Exposed:
     async def start(self, fields: dict[str, Any], *, key: str | None = None, is_retry: bool = False) -> str:
         """Start a run, or find the one that this request repeats. With a `key`, that alone decides."""
         self.require_operator()
-        who, engine = self.who, self.app.engine
-        user = self.user_for(fields.get("user"))
-        run_id = key and f"chat-{await engine.database.read(digests.of, self._fingerprint(key))}"
-        request = parse_request(StartRequest, given({**fields, "id": run_id, "tenant": who.tenant, "user": user}))
+        who, engine = self.who, self.app._engine
+        owner = {"tenant": who.tenant, "user": self.user_for(fields.get("user"))}
+        run_id = await id_for_key(engine, who.tenant, who.name, key) if key else None
+        request = build_request(StartRequest, {**fields, **owner, "id": run_id})
         if who.role == "user":
             own_runs.check_start(who, request)
-        if key:
-            return await self._start_with_key(request)
-        attempt = repeats.ClientAttempt(self._fingerprint(request.model_dump_json(exclude={"stream"})), is_retry)
-        recording = detach(record_unless_repeated(engine, request, who.name, attempt))
+        attempt = None if key else client_attempt(request, who.name, is_retry)
+        recording = detach(record_run(engine, request, who.name, attempt=attempt, strict=True))
+
+        async def note_unanswered_once_recorded() -> None:
+            await self.note_unanswered((await recording)[0].id)
+
         try:
-            run = await asyncio.shield(recording)
-            with suppress(RetinueError):  # It is recorded, so a worker will start it. An error would invite another.
-                await launch(engine, run)
+            run, budget = await asyncio.shield(recording)
+            # A worker will start a recorded run. Without a key, an error would only invite a second run.
+            with nullcontext() if key else suppress(RetinueError):
+                await launch(engine, run, budget)
+        except RetinueError as error:
+            raise (RetinueError(error.code, _KEY_IN_USE) if error.code == "run_id_conflict" else error) from None
         except asyncio.CancelledError:
-            detach(self._note_unanswered_once_recorded(recording))
+            detach(note_unanswered_once_recorded())
             raise
         return run.id
 
     async def answering(self, run_id: str, work: Coroutine[Any, Any, T]) -> T:
         """Do the work that answers a request. If it is cut short, the next equal request gets this run."""
-        working, stopping = detach(work), detach(self.app.stopping.wait())
+        working, stopping = detach(work), detach(self.stopping.wait())
         try:
             await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
             if not working.done():
@@ -111,17 +114,15 @@ class Exposed:
 
     async def note_unanswered(self, run_id: str) -> None:
         with logging_failure("Noting that a client has gone"):
-            await self.app.engine.database.write(repeats.note_unanswered, run_id)
+            await note_unanswered(self.app._engine, run_id)
 
     async def run(self, run_id: str) -> Run:
         """A root of an exposed name, without its callees."""
-        run = await self.app.engine.database.read(views.run_alone, run_id, Links())
-        if run.parent_id or run.trial or run.name not in (split_reference(one)[0] for one in self.references):
-            raise run_state.unknown_run(run_id)
-        return run
+        names = [split_reference(one)[0] for one in self.references]
+        return await reading.root_without_callees(self.app._engine, run_id, names)
 
     def error_of(self, run: Run) -> RunError | None:
-        return own_runs.error_view(run.error) if self.who.role == "user" else run.error
+        return without_message(run.error) if self.who.role == "user" else run.error
 
     def words_for(self, run: Run) -> str:
         """The answer; or else a line that says why there is none."""
@@ -131,29 +132,13 @@ class Exposed:
             return f"The run '{run.id}' waits for a person's approval, and goes on once that is given."
         return as_text(run.output) if run.status.ended else f"The run '{run.id}' is still running."
 
-    def _fingerprint(self, text: str) -> str:
-        return hashlib.sha256(json_values.dumps([self.who.tenant, self.who.name, text]).encode()).hexdigest()
-
-    async def _start_with_key(self, request: StartRequest) -> str:
-        try:
-            run_id = await start_run(self.app.engine, request, self.who.name)
-        except RetinueError as error:
-            raise (RetinueError(error.code, _KEY_IN_USE) if error.code == "run_id_conflict" else error) from None
-        run = await self.app.engine.database.read(views.require, run_id)
-        if run.output_schema != request.output_schema or request.reference.version not in (None, run.version):
-            raise RetinueError("run_id_conflict", _KEY_IN_USE)
-        return run.id
-
-    async def _note_unanswered_once_recorded(self, recording: Awaitable[RunRow]) -> None:
-        await self.note_unanswered((await recording).id)
-
 
 def id_and_status(run: Run) -> dict[str, str]:
     return {"run_id": run.id, "status": run.status.value}
 
 
-async def _exposed(app: App, who: ViewerOrUser) -> Exposed:
-    return Exposed(app, who)
+async def _exposed(request: Request, app: App, who: ViewerOrUser) -> Exposed:
+    return Exposed(app, who, request.app.state.exposed, request.app.state.stopping)
 
 
 Served = Annotated[Exposed, Depends(_exposed)]

@@ -10,6 +10,7 @@ from retinue.cli.loading import load_app
 from retinue.cli.terminal.output import Limit, Output, one_line, plain, table
 from retinue.cli.terminal.views import diff_view, local_time
 from retinue_registry.definitions.references import split_reference
+from retinue_registry.records.base import build_request
 from retinue_registry.sources import AgentVersion
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 def commands_for(kind: str) -> typer.Typer:
     commands = typer.Typer(help=f"Read, compare and undo {kind}s' definitions.", no_args_is_help=True)
 
-    def registry() -> "Agents":
-        return load_app().agents.of_kind(kind)
+    def of_kind() -> "Agents":
+        return load_app().flows if kind == "flow" else load_app().agents
 
     @command(commands, "list")
     async def list_agents(
@@ -32,7 +33,7 @@ def commands_for(kind: str) -> typer.Typer:
     ) -> None:
         """List the current definitions of all sources."""
         limit = output.page_size(limit)
-        agents = await registry().list(after=after, limit=limit)
+        agents = await of_kind().list(after=after, limit=limit)
         rows = [
             (
                 found.name,
@@ -56,7 +57,7 @@ def commands_for(kind: str) -> typer.Typer:
         """Print a definition as YAML."""
         from retinue_registry.files.rendering import to_yaml
 
-        agent = await registry().get(name)
+        agent = await of_kind().get(name)
         output.result(
             _as_json(agent),
             plain(f"# {agent}, from {agent.origin}", "dim"),
@@ -72,8 +73,8 @@ def commands_for(kind: str) -> typer.Typer:
     ) -> None:
         """List the stored versions."""
         limit = output.page_size(limit)
-        found = await registry().versions(name, after=after, limit=limit)
-        current = getattr(await registry().catalog.current(split_reference(name)[0]), "version", None)
+        found = await of_kind().versions(name, after=after, limit=limit)
+        current = getattr(await load_app()._engine.registry.catalog.current(split_reference(name)[0]), "version", None)
         rows = [
             (
                 one.version,
@@ -98,13 +99,13 @@ def commands_for(kind: str) -> typer.Typer:
         new: Annotated[int | None, typer.Argument(help="Defaults to the current version.")] = None,
     ) -> None:
         """Compare two versions."""
-        text = await registry().diff(name, old, new)
+        text = await of_kind().diff(name, old, new)
         output.result({"name": name, "diff": text}, diff_view(text) if text else "The two versions are equal.")
 
     @command(commands)
     async def callers(output: Output, name: Name) -> None:
         """List the current definitions that can reach this one, and whether an edit of it would."""
-        found = await registry().callers(name)
+        found = await of_kind().callers(name)
         rows = [(one.name, one.version, "pinned" if one.pinned else "follows", " → ".join(one.path)) for one in found]
         output.result(found, table(["NAME", "VERSION", "EDITS", "PATH"], rows) if found else f"Nothing calls {name}.")
 
@@ -119,7 +120,10 @@ def commands_for(kind: str) -> typer.Typer:
         note: Note = None,
     ) -> None:
         """Save an old version's content as a new version."""
-        saved = await registry().rollback(name, version, repin=repin, note=note)
+        from retinue_registry.versioning.changing import RollbackRequest, roll_back_definition
+
+        request = build_request(RollbackRequest, {"version": version, "repin": repin, "note": note})
+        saved = await roll_back_definition(load_app()._engine.registry, kind, name, request)
         output.warn(saved.warnings)
         output.result(summary(saved), *map(describe, [saved, *saved.repinned]))
 
@@ -130,7 +134,7 @@ def commands_for(kind: str) -> typer.Typer:
         force: Annotated[bool, typer.Option("--force", help="Even if others call it.")] = False,
     ) -> None:
         """Delete a definition with all its versions. Runs in flight finish."""
-        await registry().delete(name, force=force)
+        await of_kind().delete(name, force=force)
         output.result({"name": name, "deleted": True}, f"{name} deleted")
 
     return commands

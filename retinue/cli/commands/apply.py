@@ -11,6 +11,7 @@ from retinue.cli.loading import load_app
 from retinue.cli.terminal.output import Output
 from retinue.cli.terminal.views import diff_view
 from retinue_registry.files.editor_schema import file_schema
+from retinue_registry.records.base import build_request
 
 if TYPE_CHECKING:
     from retinue import SavedAgent
@@ -35,8 +36,11 @@ async def apply(
     note: Note = None,
 ) -> int:
     """Save definitions: all of them, or none."""
+    from retinue_registry.versioning.changing import ApplyRequest, apply_definitions
+
     dry_run |= check
-    saved = await load_app().agents.apply(paths, lock=lock, dry_run=dry_run, label=label, prune=prune, note=note)
+    request = build_request(ApplyRequest, {"lock": lock, "label": label, "prune": prune, "note": note})
+    saved = await apply_definitions(load_app()._engine.registry, paths, request, dry_run=dry_run)
     for agent in saved:
         output.warn(agent.warnings)
         verb = "deleted" if agent.deleted else f"saved under {label}" if label else "saved"

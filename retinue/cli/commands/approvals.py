@@ -1,10 +1,11 @@
 """`retinue approvals`."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from retinue._app import Retinue
 from retinue.cli.command import command
 from retinue.cli.loading import load_app
 from retinue.cli.options import After, By, Groups, OnlyTenant, Yes, actor
@@ -13,10 +14,12 @@ from retinue.cli.terminal.output import Limit, Output, one_line, table
 from retinue.cli.terminal.views import approval_view, call_view, local_time, time_left
 from retinue_registry.common import json_schemas, json_values
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.records.approvals import Approval, ApprovalStatus
+from retinue_registry.common.field_errors import parse
+from retinue_registry.records.approvals import Actor, Approval, ApprovalFilter, ApprovalStatus, step_key_of
+from retinue_registry.records.base import build_request
 
 if TYPE_CHECKING:
-    from retinue._client.approvals import Approvals
+    from retinue._operations.approvals import DecisionRequest
 
 commands = typer.Typer(help="Decide what runs are waiting for.", no_args_is_help=True)
 
@@ -44,15 +47,16 @@ async def list_approvals(
     limit: int = 100,
 ) -> None:
     """List the inbox, newest first."""
+    from retinue._operations import approvals
+
     names = {"run_id": run, "agent": agent, "step": step, "approvers": approvers, "tenant": tenant}
-    found = await load_app().approvals.list(
-        status=None if all else status, **names, groups=groups or None, sort=sort, after=after, limit=limit
-    )
+    wanted = build_request(ApprovalFilter, {"status": None if all else status, "groups": groups or None, **names})
+    found = await approvals.list_approvals(load_app()._engine, wanted, sort, after, limit)
     rows = [
         (
             one.id,
             one.reference,
-            one.step_key,
+            step_key_of(one),
             one_line(call_view(one), 60),
             one.tenant,
             one.user,
@@ -89,21 +93,21 @@ async def approve(
     remember_all: Annotated[bool, typer.Option("--remember-all", help="Also all later calls to the tool.")] = False,
 ) -> int:
     """Let calls run."""
-    approvals = load_app().approvals
+    from retinue._operations.approvals import ApproveRequest
+
+    app = load_app()
     if args is not None and len(ids or ()) != 1:
         raise RetinueError("invalid_input", "--args replaces one call's arguments. Give exactly one id with it.")
 
-    async def decide(id: str) -> Approval:
-        return await approvals.approve(
-            id,
-            by=actor(by, groups),
-            args=None if args is None else json_values.as_arguments(args),
-            answer=None if answer is None else json_schemas.as_typed(answer, (await approvals.get(id)).answer_schema),
-            reason=reason,
-            remember="all" if remember_all else remember,
-        )
+    async def request_for(id: str) -> ApproveRequest:
+        fields: dict[str, Any] = {"reason": reason, "remember": "all" if remember_all else remember}
+        if args is not None:
+            fields["args"] = json_values.as_arguments(args)
+        if answer is not None:  # Each question's own schema says how the typed text is read.
+            fields["answer"] = json_schemas.as_typed(answer, (await app.approvals.get(id)).answer_schema)
+        return parse(ApproveRequest, fields)
 
-    return await _decide_each(output, approvals, "Approve", decide, ids or [], run, step, yes)
+    return await _decide_each(output, app, "Approve", request_for, actor(by, groups), ids or [], run, step, yes)
 
 
 @command(commands)
@@ -118,33 +122,39 @@ async def reject(
     reason: Annotated[str | None, typer.Option(help="The model reads it.")] = None,
 ) -> int:
     """Keep calls from running."""
-    approvals = load_app().approvals
+    from retinue._operations.approvals import RejectRequest
 
-    async def decide(id: str) -> Approval:
-        return await approvals.reject(id, by=actor(by, groups), reason=reason)
+    async def request_for(id: str) -> RejectRequest:
+        return parse(RejectRequest, {"reason": reason})
 
-    return await _decide_each(output, approvals, "Reject", decide, ids or [], run, step, yes)
+    return await _decide_each(output, load_app(), "Reject", request_for, actor(by, groups), ids or [], run, step, yes)
 
 
 async def _decide_each(
     output: Output,
-    approvals: "Approvals",
+    app: Retinue,
     verb: str,
-    decide: Callable[[str], Awaitable[Approval]],
+    request_for: Callable[[str], Awaitable["DecisionRequest"]],
+    who: Actor,
     ids: list[str],
     run: str | None,
     step: str | None,
     yes: bool,
 ) -> int:
-    from retinue._client import bulk
+    from retinue._operations import approvals
+    from retinue._operations.bulk import BulkAction
+
+    async def decide(id: str) -> Approval:
+        return await approvals.decide(app._engine, id, await request_for(id), who)
 
     if len(ids) == 1 and run is None and step is None:
         approval = await decide(ids[0])
         output.result(approval, f"{approval.id} {approval.status} by {approval.decided_by}")
         return 0
-    action = await bulk.deciding(approvals, decide, ids, run, step)
+    selection = build_request(approvals.ApprovalSelection, {"ids": ids, "run_id": run, "step": step})
+    action = BulkAction(await approvals.select_approvals(app._engine, selection), decide)
     if run is not None:
-        await confirm_action(output, action, verb, "request", asks=not yes)
+        await confirm_action(output, action, verb, "request", yes)
     return exit_status(await work_through(output, action))
 
 

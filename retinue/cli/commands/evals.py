@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import RenderableType
@@ -13,14 +13,15 @@ from retinue.cli.command import command
 from retinue.cli.commands.starting import Detach, Label
 from retinue.cli.connecting import connected
 from retinue.cli.loading import load_app
-from retinue.cli.options import After, Before, By, OnlyTenant, Since
+from retinue.cli.options import After, Before, By, Flags, OnlyTenant, Since
 from retinue.cli.terminal.bulk import counted
 from retinue.cli.terminal.junit import as_junit
 from retinue.cli.terminal.output import Output, plain, table
 from retinue.cli.terminal.views import local_time, status_view
 from retinue_registry.common.errors import RetinueError
+from retinue_registry.records.base import build_request
 from retinue_registry.records.runs import RunStatus
-from retinue_registry.records.trials import Eval
+from retinue_registry.records.trials import Eval, EvalRequest, RunSelection
 
 commands = typer.Typer()
 eval_commands = typer.Typer(help="Inspect, wait for and cancel evals.", no_args_is_help=True)
@@ -45,7 +46,7 @@ def run_selection(
     """The fields of `RunSelection`."""
 
 
-@command(commands, "eval", options=run_selection)
+@command(commands, "eval", selection=run_selection)
 async def run_eval(
     output: Output,
     name: Annotated[str, typer.Argument(metavar="NAME[@V]")],
@@ -62,21 +63,25 @@ async def run_eval(
     junit: Junit = None,
     detach: Detach = False,
     by: By = None,
-    **selection: Any,
+    *,
+    selection: Flags,
 ) -> int:
     """Try a version on recorded runs, or on a cases file. Only read-only tools can run."""
-    app = load_app()
+    from retinue._operations.cases import save_cases
+    from retinue._operations.evals import start_eval
+
+    app, selection = load_app(), {**selection, "name": name}
     if save and cases:
         raise RetinueError("invalid_input", "--save writes recorded runs to a file. Leave out either it or --cases.")
     if save:
-        count = await app.evals.save(name, save, **selection)
+        count = await save_cases(app._engine, build_request(RunSelection, selection), save)
         output.note(f"{save} has {counted(count, 'case')}. It holds users' data, which pruning does not reach there.")
         if not (label or judge):
             output.result({"path": str(save), "cases": count})
             return 0
     options = {"label": label, "judge": judge, "repeat": repeat, "max_cost": max_cost, "concurrency": concurrency}
     async with connected(output, app, detach):
-        started = await app.evals.start(name, cases=cases, by=by, **options, **selection)
+        started = await start_eval(app._engine, build_request(EvalRequest, selection | options), cases, by)
         if detach:
             output.result(started, started.id)
             return 0

@@ -11,6 +11,8 @@ from retinue.cli.terminal.bulk import counted
 from retinue.cli.terminal.output import Output, table
 from retinue.cli.terminal.views import local_time
 from retinue_registry.common.json_values import parse_json
+from retinue_registry.records.base import build_request
+from retinue_registry.records.events import NewEvent
 
 commands = typer.Typer(help="Send events to flows, and see what waits for them.", no_args_is_help=True)
 
@@ -24,7 +26,10 @@ async def send(
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Whose runs get it.")] = None,
 ) -> None:
     """Wake every step that waits for this key, now or in the next 7 days."""
-    sent = await load_app().events.send(key, parse_json(data, "The event's data"), id=id, tenant=tenant)
+    from retinue._operations.events import send_event
+
+    fields = {"key": key, "data": parse_json(data, "The event's data"), "id": id, "tenant": tenant}
+    sent = await send_event(load_app()._engine, build_request(NewEvent, fields))
     if sent.duplicate:
         output.result(sent, f"{sent.key} was sent with the id {sent.id} before, so this one is dropped.")
     else:

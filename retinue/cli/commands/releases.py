@@ -11,7 +11,8 @@ from retinue.cli.options import After, By
 from retinue.cli.terminal.output import Limit, Output, table
 from retinue.cli.terminal.views import diff_view, local_time
 from retinue_registry.definitions.references import versioned_name
-from retinue_registry.records.releases import STOPPING_EVIDENCE, Label, Rollout, Unit
+from retinue_registry.records.base import build_request
+from retinue_registry.records.releases import STOPPING_EVIDENCE, Label, Rollout, RolloutPlan, Unit
 
 label_commands = typer.Typer(help="Release and take back changes that are saved but not live.", no_args_is_help=True)
 rollout_commands = typer.Typer(help="Give a label a share of the new trees.", no_args_is_help=True)
@@ -71,7 +72,12 @@ async def start(
     hold: Annotated[str, typer.Option(metavar="DURATION", help="How long a step lasts at least.")] = "1h",
 ) -> None:
     """Start a rollout. It stops by itself if the label is worse."""
-    rollout = await load_app().rollouts.start(name, percent=percent, steps=steps, by=by, min_runs=min_runs, hold=hold)
+    from retinue_registry.versioning.releasing import start_rollout
+
+    plan = build_request(
+        RolloutPlan, {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
+    )
+    rollout = await start_rollout(load_app()._engine.registry, name, plan, None)
     output.result(rollout, _in_a_line(rollout))
 
 

@@ -11,7 +11,7 @@ import typer
 
 from retinue.cli.command import command
 from retinue.cli.loading import load_app
-from retinue.cli.options import After, By, DryRun, Groups, Yes, actor, run_filters
+from retinue.cli.options import After, By, DryRun, Flags, Groups, Yes, actor, run_filters
 from retinue.cli.terminal.bulk import confirm_action, counted, exit_status, work_through
 from retinue.cli.terminal.foreground import Foreground, report
 from retinue.cli.terminal.lines import confirm
@@ -28,8 +28,9 @@ from retinue.cli.terminal.views import (
     usage_view,
 )
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.records.approvals import as_actor
-from retinue_registry.records.filters import RunFilter
+from retinue_registry.records.base import build_request
+from retinue_registry.records.filters import RunFilter, matches_all
+from retinue_registry.records.scores import NewScore
 
 commands = typer.Typer(help="Inspect, wait for, cancel and resume runs.", no_args_is_help=True)
 
@@ -37,10 +38,13 @@ RunId = Annotated[str, typer.Argument(metavar="ID")]
 RunIdUnlessFilters = Annotated[str | None, typer.Argument(metavar="[ID]", help="Without one, give filters.")]
 
 
-@command(commands, "list", options=run_filters)
-async def list_runs(output: Output, after: After = None, limit: int = 20, **filters: Any) -> None:
+@command(commands, "list", filters=run_filters)
+async def list_roots(output: Output, after: After = None, limit: int = 20, *, filters: Flags) -> None:
     """List root runs, newest first."""
-    runs = await load_app().runs.list(**filters, after=after, limit=limit, children=output.as_json)
+    from retinue._operations.runs import list_runs
+
+    wanted = build_request(RunFilter, filters)
+    runs = await list_runs(load_app()._engine, wanted, after, limit, children=output.as_json)
     rows = [
         (
             run.id,
@@ -161,27 +165,32 @@ async def score(
     by: By = None,
 ) -> None:
     """Record a score, in place of your earlier one with this name."""
-    found = await load_app().runs.score(id, value, name=name, comment=comment, by=by)
+    from retinue._operations.runs import score_run
+
+    request = build_request(NewScore, {"value": value, "name": name, "comment": comment})
+    found = await score_run(load_app()._engine, id, request, by)
     output.result(found, f"{id} has {found.name} {found.value:g} from {found.scorer}.")
 
 
-@command(commands, options=run_filters)
+@command(commands, filters=run_filters)
 async def cancel(
     output: Output,
     id: RunIdUnlessFilters = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     by: By = None,
-    **filters: Any,
+    *,
+    filters: Flags,
 ) -> int:
     """Cancel a run, or those that match, and everything that is open under them."""
-    from retinue._client import bulk
+    from retinue._operations.bulk import ManyRunsRequest
+    from retinue._operations.runs import cancel_many
 
     app = load_app()
     if id is None:
-        action = await bulk.cancelling(app._engine, RunFilter.of(filters), as_actor(by))
-        await confirm_action(output, action, "Cancel", "run", asks=not (yes or dry_run))
-        return exit_status(await work_through(output, action, dry_run))
+        action = await cancel_many(app._engine, build_request(ManyRunsRequest, {**filters, "dry_run": dry_run}), by)
+        await confirm_action(output, action, "Cancel", "run", yes)
+        return exit_status(await work_through(output, action))
     refuse_beside_id({**filters, "dry-run": dry_run})
     handle = app.runs.get(id)
     await handle.cancel(by=by)
@@ -197,20 +206,24 @@ async def cancel(
     return 0
 
 
-@command(commands, options=run_filters)
+@command(commands, filters=run_filters)
 async def prune(
     output: Output,
     older_than: Annotated[str | None, typer.Option(metavar="DURATION", help="Since they ended, such as 90d.")] = None,
     yes: Yes = False,
     dry_run: DryRun = False,
-    **filters: Any,
+    *,
+    filters: Flags,
 ) -> None:
     """Remove the ended trees that match, with their transcripts."""
-    runs = load_app().runs
-    asks = not (yes or dry_run or RunFilter.of(filters).matches_all) and sys.stdin.isatty()
-    if asks and (count := await runs.prune(older_than, dry_run=True, **filters)):
+    from retinue._operations.runs import PruneRequest, prune_runs
+
+    engine = load_app()._engine
+    request = build_request(PruneRequest, {**filters, "older_than": older_than, "dry_run": dry_run})
+    asks = not (yes or dry_run or matches_all(request)) and sys.stdin.isatty()
+    if asks and (count := await prune_runs(engine, request.model_copy(update={"dry_run": True}))):
         await confirm(output, f"Remove {counted(count, 'tree')} for good?")
-    count = await runs.prune(older_than, dry_run=dry_run, **filters)
+    count = await prune_runs(engine, request)
     output.result({"pruned": count}, f"{counted(count, 'tree')} {'would be ' if dry_run else ''}removed.")
 
 

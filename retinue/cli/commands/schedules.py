@@ -71,9 +71,11 @@ async def resume(output: Output, name: Name, by: By = None) -> None:
 async def trigger(output: Output, name: Name, detach: Detach = False, by: By = None, groups: Groups = None) -> int:
     """Start its run now."""
     app = load_app()
-    return await start_and_wait(
-        output, app, lambda: app.schedules.trigger(name, by=by), detach, actor(by, groups), "ended"
-    )
+
+    async def begin() -> str:
+        return (await app.schedules.trigger(name, by=by)).id
+
+    return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
 
 
 @command(commands)

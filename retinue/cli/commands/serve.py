@@ -75,7 +75,7 @@ async def serve(
 
     app = load_app()
     app.expose(*exposed or ())
-    await app._engine.database.read(lambda session: None)
+    await app._engine.ping_database()
     async with serving(app, host, port, groups or (), "--port") as url:
         lines = [f"Console  {url}", f"API      {url}/api/openapi.json"]
         await _tell_of_exposed(output, app, url)
@@ -110,7 +110,7 @@ async def _tell_of_exposed(output: Output, app: "Retinue", url: str) -> None:
     if app._exposed:
         output.note(plain(f"OpenAI's protocol is at {url}/v1, and MCP at {url}/mcp."))
     for name in app._exposed:
-        if await app.agents.catalog.current(name) is None:
+        if await app._engine.registry.catalog.current(name) is None:
             output.note(plain(f"Nothing is named '{name}' yet. It is served once it has been saved.", "yellow"))
 
 

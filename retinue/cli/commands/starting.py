@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +14,7 @@ from retinue.cli.commands.runs import RunId, RunIdUnlessFilters, refuse_beside_i
 from retinue.cli.commands.runs import commands as runs_commands
 from retinue.cli.connecting import connected, start_and_wait
 from retinue.cli.loading import load_app
-from retinue.cli.options import By, Groups, Yes, actor, run_filters
+from retinue.cli.options import By, Flags, Groups, Yes, actor, run_filters
 from retinue.cli.terminal.bulk import confirm_action, exit_status, work_through
 from retinue.cli.terminal.foreground import Until, report
 from retinue.cli.terminal.output import Output
@@ -24,13 +25,12 @@ from retinue_registry.common.json_values import parse_json
 from retinue_registry.definitions.budget import typed_limits
 from retinue_registry.definitions.references import parse_version
 from retinue_registry.records.approvals import as_actor
+from retinue_registry.records.base import build_request
 from retinue_registry.records.files import File, check_count
-from retinue_registry.records.filters import RunFilter
 from retinue_registry.records.runs import ResumeResult
 
 if TYPE_CHECKING:
-    from retinue import RunHandle
-    from retinue._client.bulk import BulkAction
+    from retinue._operations.bulk import BulkAction
 
 commands = typer.Typer()
 
@@ -44,7 +44,42 @@ Detach = Annotated[bool, typer.Option("--detach", help="Start the run, and do no
 Limit = Annotated[str | None, typer.Option(metavar="N|none", help="For the whole tree.")]
 
 
-@command(commands)
+def budget_flags(
+    *,
+    max_depth: Limit = None,
+    max_runs: Limit = None,
+    max_tokens: Limit = None,
+    max_cost: Limit = None,
+    max_duration: Limit = None,
+) -> None:
+    """The fields of `Budget`."""
+
+
+def start_flags(
+    *,
+    id: Annotated[str | None, typer.Option(help="If a run has this id, nothing new starts.")] = None,
+    label: Label = None,
+    tenant: Tenant = None,
+    user: User = None,
+    conversation: Conversation = None,
+    queue: Annotated[bool, typer.Option("--queue", help="Wait for the conversation's open run.")] = False,
+) -> None:
+    """The fields of `StartRequest` that are passed on as they were typed."""
+
+
+def resume_flags(
+    *,
+    from_step: Annotated[
+        str | None, typer.Option("--from", metavar="STEP", help="Run it, and all after it, again.")
+    ] = None,
+    failed_items: Annotated[
+        bool, typer.Option("--failed-items", help="Run the items that failed again, and the steps after them.")
+    ] = False,
+) -> None:
+    """The fields of `ResumeRequest` that are passed on as they were typed."""
+
+
+@command(commands, options=start_flags, budget=budget_flags)
 async def run(
     output: Output,
     name: Annotated[str, typer.Argument(metavar="NAME[@V]")],
@@ -54,73 +89,42 @@ async def run(
     history: Annotated[
         str | None, typer.Option(metavar="JSON", help="Earlier messages, with role and content.")
     ] = None,
-    detach: Detach = False,
-    id: Annotated[str | None, typer.Option(help="If a run has this id, nothing new starts.")] = None,
-    label: Label = None,
-    tenant: Tenant = None,
-    user: User = None,
     metadata: Metadata = None,
-    conversation: Conversation = None,
-    queue: Annotated[bool, typer.Option("--queue", help="Wait for the conversation's open run.")] = False,
+    detach: Detach = False,
+    *,
+    options: Flags,
     stream: Annotated[
         bool, typer.Option("--stream", help="Show the text on standard error, even off a terminal.")
     ] = False,
-    max_depth: Limit = None,
-    max_runs: Limit = None,
-    max_tokens: Limit = None,
-    max_cost: Limit = None,
-    max_duration: Limit = None,
+    budget: Flags,
     until: Annotated[Until, typer.Option(help="paused: also return once it waits for a person.")] = "ended",
     by: By = None,
     groups: Groups = None,
 ) -> int:
     """Run an agent or a flow, and print its answer."""
-    budget = typed_limits(
-        max_depth=max_depth, max_runs=max_runs, max_tokens=max_tokens, max_cost=max_cost, max_duration=max_duration
-    )
+    from retinue._client.files import build_start_request
+    from retinue._operations.starting import start_run
+
     text = _read_standard_input() if input == "-" else input
-    value = parse_json(text, "The input") if json_input else text
-    context = None if metadata is None else parse_json(metadata, "--metadata")
-    earlier = () if history is None else parse_json(history, "--history")
-    app, files = load_app(), read_files(paths)
-    if id is not None and await _has_ended(app, id):
-        return report(
-            output,
-            await app.run(
-                name,
-                value,
-                files=files,
-                history=earlier,
-                id=id,
-                label=label,
-                tenant=tenant,
-                user=user,
-                conversation=conversation,
-            ),
-        )
+    fields = options | {
+        "name": name,
+        "input": parse_json(text, "The input") if json_input else text,
+        "metadata": None if metadata is None else parse_json(metadata, "--metadata"),
+        "history": None if history is None else parse_json(history, "--history"),
+        "budget": typed_limits(**budget),
+        "stream": detach or stream or output.is_live,
+    }
+    app, fields["files"] = load_app(), read_files(paths)
 
-    async def begin() -> "RunHandle":
-        return await app.start(
-            name,
-            value,
-            files=files,
-            history=earlier,
-            id=id,
-            tenant=tenant,
-            user=user,
-            by=by,
-            label=label,
-            metadata=context,
-            budget=budget,
-            conversation=conversation,
-            queue=queue,
-            stream=detach or stream or output.is_live,
-        )
+    async def begin() -> str:
+        return await start_run(app._engine, await build_start_request(app._engine, fields), as_actor(by).name)
 
+    if options["id"] is not None and await _has_ended(app, options["id"]):  # Reporting that run needs no server.
+        return report(output, await app.runs.get(await begin()).result())
     return await start_and_wait(output, app, begin, detach, actor(by, groups), until, stream)
 
 
-@command(runs_commands, options=run_filters)
+@command(runs_commands, options=resume_flags, budget=budget_flags, filters=run_filters)
 async def resume(
     output: Output,
     id: RunIdUnlessFilters = None,
@@ -128,18 +132,10 @@ async def resume(
         str | None, typer.Option(metavar="N|latest", help="Move a flow to this version. With no id, N is a filter.")
     ] = None,
     to_version: Annotated[str | None, typer.Option(metavar="N|latest", help="Move flows to this version.")] = None,
-    from_step: Annotated[
-        str | None, typer.Option("--from", metavar="STEP", help="Run it, and all after it, again.")
-    ] = None,
-    failed_items: Annotated[
-        bool, typer.Option("--failed-items", help="Run the items that failed again, and the steps after them.")
-    ] = False,
+    *,
+    options: Flags,
     detach: Detach = False,
-    max_depth: Limit = None,
-    max_runs: Limit = None,
-    max_tokens: Limit = None,
-    max_cost: Limit = None,
-    max_duration: Limit = None,
+    budget: Flags,
     concurrency: Annotated[
         int, typer.Option(metavar="N", help="With filters: how many of the new runs work at once.")
     ] = limits.RESUMES_AT_ONCE,
@@ -149,40 +145,31 @@ async def resume(
     ] = False,
     by: By = None,
     groups: Groups = None,
-    **filters: Any,
+    filters: Flags,
 ) -> int:
     """Go on with a run that did not complete, or with those that match, each as a new run."""
-    from retinue._client import bulk
+    from retinue._operations import resuming
 
-    budget = typed_limits(
-        max_depth=max_depth, max_runs=max_runs, max_tokens=max_tokens, max_cost=max_cost, max_duration=max_duration
-    )
-    app, target = load_app(), parse_version(version)
+    app, target, options["budget"] = load_app(), parse_version(version), typed_limits(**budget)
     if id is None and isinstance(target, int):
         filters["version"], target = target, None
     target = parse_version(to_version) or target
     if id is None:
-        wanted = RunFilter.of(filters)
-        action = await bulk.resuming(
-            app._engine, wanted, as_actor(by), concurrency, target, from_step, budget, failed_items
-        )
-        await confirm_action(output, action, "Resume", "run", asks=not (yes or dry_run))
+        fields = {**filters, **options, "to_version": target, "concurrency": concurrency, "dry_run": dry_run}
+        action = await resuming.resume_many(app._engine, build_request(resuming.ResumeManyRequest, fields), by)
+        await confirm_action(output, action, "Resume", "run", yes)
         if dry_run or not action.ids:
-            return exit_status(await work_through(output, action, dry_run))
+            return exit_status(await work_through(output, action))
         return await _resume_all(output, app, action, detach)
     refuse_beside_id(filters)
+    request = build_request(resuming.ResumeRequest, {**options, "version": target})
     if earlier := (await app.runs.get(id).show(most_items=1)).resumed_as:
         output.note(f"{id} was resumed already, as {earlier}. To change anything, resume that.")
     if dry_run:
-        calls = await app.runs.get(id).repeated_calls(version=target, from_step=from_step, failed_items=failed_items)
+        calls = await resuming.repeated_calls(app._engine, id, request)
         output.result(calls, *repeated_calls_view(calls))
         return 0
-
-    async def begin() -> "RunHandle":
-        return await app.runs.resume(
-            id, version=target, from_step=from_step, failed_items=failed_items, budget=budget, by=by
-        )
-
+    begin = partial(resuming.resume_run, app._engine, id, request, by)
     return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
 
 
@@ -199,11 +186,10 @@ async def fork(
     groups: Groups = None,
 ) -> int:
     """Start a trial from one turn of an agent's run."""
-    app, target = load_app(), parse_version(version)
+    from retinue._operations.forking import ForkRequest, fork_run
 
-    async def begin() -> "RunHandle":
-        return await app.runs.fork(id, turn, version=target, label=label, live=live, by=by)
-
+    app, fields = load_app(), {"turn": turn, "version": parse_version(version), "label": label, "live": live}
+    begin = partial(fork_run, app._engine, id, build_request(ForkRequest, fields), by)
     return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
 
 

@@ -12,8 +12,16 @@ from retinue.cli.options import After, Before, By, OnlyTenant, Since
 from retinue.cli.terminal.bulk import counted
 from retinue.cli.terminal.output import Limit, Output, plain, table
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.common.field_errors import parse_input
-from retinue_registry.records.usage import Quota, QuotaPeriod, UsageQuery, as_csv
+from retinue_registry.records.base import build_request
+from retinue_registry.records.usage import (
+    Quota,
+    QuotaPeriod,
+    QuotaSelection,
+    QuotaSetting,
+    UsageQuery,
+    as_csv,
+    top_spender,
+)
 
 commands = typer.Typer()
 quota_commands = typer.Typer(help="Limit what each tenant or user spends.", no_args_is_help=True)
@@ -34,10 +42,12 @@ async def usage(
     csv: Annotated[bool, typer.Option("--csv", help="For a spreadsheet.")] = False,
 ) -> None:
     """Show what was spent."""
+    from retinue._operations.usage import report_usage
+
     if csv and output.as_json:
         raise RetinueError("invalid_input", "Give either --csv or --json.")
-    keys = parse_input(UsageQuery, {"by": by or []}).by
-    totals = await load_app().usage(by=keys, since=since, before=before, tenant=tenant)
+    query = build_request(UsageQuery, {"by": by, "since": since, "before": before, "tenant": tenant})
+    totals, keys = await report_usage(load_app()._engine, query), query.by
     if csv:
         return output.write(as_csv(totals, keys))
     rows = [
@@ -66,9 +76,11 @@ async def set_quota(
     by: By = None,
 ) -> None:
     """Set a quota, in place of the one that this tenant or user has for this period."""
-    quota = await load_app().quotas.set(
-        tenant=tenant, user=user, per=per, max_cost=max_cost, max_tokens=max_tokens, max_runs=max_runs, by=by
-    )
+    from retinue._operations import usage
+
+    limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
+    request = build_request(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
+    quota = await usage.set_quota(load_app()._engine, request, by)
     output.result(quota, _quotas_view([quota]))
 
 
@@ -95,7 +107,10 @@ async def delete(
     by: By = None,
 ) -> None:
     """End a quota."""
-    ended = await load_app().quotas.delete(tenant=tenant, user=user, per=per, by=by)
+    from retinue._operations.usage import delete_quotas
+
+    request = build_request(QuotaSelection, {"tenant": tenant, "user": user, "per": per})
+    ended = await delete_quotas(load_app()._engine, request, by)
     output.result(ended, f"{counted(len(ended), 'quota')} ended.")
 
 
@@ -107,7 +122,7 @@ def _quotas_view(quotas: Sequence[Quota]) -> RenderableType:
             quota.per,
             plain(f"{quota.share_used:.0%}", "red" if quota.share_used >= 1 else ""),
             quota.use_in_words,
-            quota.top_spender,
+            top_spender(quota),
             f"{quota.resets_at:%Y-%m-%d} UTC",
         )
         for quota in quotas

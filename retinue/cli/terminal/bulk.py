@@ -11,7 +11,7 @@ from retinue.cli.terminal.output import Output, plain
 from retinue_registry.records.runs import ActionResult, ResumeResult
 
 if TYPE_CHECKING:
-    from retinue._client.bulk import BulkAction
+    from retinue._operations.bulk import BulkAction
 
 _NOTED_EVERY = 100
 
@@ -20,33 +20,34 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-async def confirm_action(output: Output, action: "BulkAction", verb: str, noun: str, asks: bool) -> None:
+async def confirm_action(output: Output, action: "BulkAction", verb: str, noun: str, yes: bool) -> None:
+    """Say how many match, and ask whether to act on them unless `yes` is set or it is a dry run."""
     count = len(action.ids)
     matches = f"{counted(count, noun)} {'matches' if count == 1 else 'match'}."
-    if asks and count:
+    if count and not (yes or action.dry_run):
         await confirm(output, f"{matches} {verb} {'it' if count == 1 else 'them'}?")
     else:
         output.note(matches)
 
 
-async def work_through(output: Output, action: "BulkAction", dry_run: bool = False) -> list[ActionResult]:
+async def work_through(output: Output, action: "BulkAction") -> list[ActionResult]:
     """Act, and print the results."""
     results, total = list[ActionResult](), len(action.ids)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=output.status, transient=True, disable=not output.is_live) as progress:
             bar = progress.add_task("", total=total)
-            async for result in action.results(dry_run):
+            async for result in action.results():
                 results.append(result)
                 progress.advance(bar)
-                if not (output.is_live or dry_run or len(results) % _NOTED_EVERY):
+                if not (output.is_live or action.dry_run or len(results) % _NOTED_EVERY):
                     output.note(f"{len(results):,} of {total:,}")
     except asyncio.CancelledError:
         output.note(f"Stopped after {len(results):,} of {total:,}. The same command goes on with the rest.")
         raise
     output.result(results, *map(_result_view, results))
     refused = sum(result.error is not None for result in results)
-    output.note("Nothing was changed." if dry_run else f"{total - refused:,} done, {refused:,} refused.")
+    output.note("Nothing was changed." if action.dry_run else f"{total - refused:,} done, {refused:,} refused.")
     return results
 
 

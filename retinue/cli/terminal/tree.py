@@ -7,7 +7,7 @@ from rich.text import Text
 
 from retinue.cli.terminal.output import plain
 from retinue.cli.terminal.views import elapsed, status_view, usage_view
-from retinue_registry.records.runs import Run, Step
+from retinue_registry.records.runs import Run, Step, count_finished_items
 
 ITEMS_LOADED = 500
 """The `most_items` of a run that is only drawn."""
@@ -68,7 +68,7 @@ def _step_node(step: Step, runs: Mapping[str, Run], ids: bool) -> _Node:
     children = [_step_node(item, runs, ids) for item in shown[:_MOST_ITEMS_SHOWN]]
     if hidden := len(shown) - len(children):
         children.append(_Node(plain(f"and {hidden} more", "dim"), []))
-    progress = plain("") if step.kind == "repeat" else _progress(step.finished_items, step.total)
+    progress = plain("") if step.kind == "repeat" else _progress(count_finished_items(step), step.total)
     return _Node(line + progress + attempts, children)
 
 

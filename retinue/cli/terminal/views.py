@@ -10,7 +10,7 @@ from retinue.cli.terminal.output import one_line, plain
 from retinue_registry.common import json_values
 from retinue_registry.common.durations import format_duration, roughly
 from retinue_registry.common.system import now
-from retinue_registry.records.approvals import Approval, ApprovalStatus
+from retinue_registry.records.approvals import Approval, ApprovalStatus, step_key_of
 from retinue_registry.records.runs import Event, RepeatedCall, Run, Usage
 from retinue_registry.records.transcripts import Message, SentRequest
 
@@ -69,7 +69,7 @@ def approval_view(approval: Approval) -> Text:
         and json_values.dumps(approval.answer_schema if approval.answer is None else approval.answer),
         "Agent": " → ".join(approval.path),
         "Run": approval.run_id,
-        "Step": approval.step_key,
+        "Step": step_key_of(approval),
         "Tenant": approval.tenant,
         "For": approval.user,
         "Started by": approval.started_by,

@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.shapes import page_of
 from retinue._http.console.pages import page, redirect
-from retinue_registry.records.approvals import ApprovalStatus
-from retinue_registry.store.approvals.inbox import Sort
+from retinue._operations.approvals import count_approvals, list_approvals
+from retinue_registry.records.approvals import ApprovalFilter, ApprovalOrder, ApprovalStatus
+from retinue_registry.records.base import build_request
 
 router = APIRouter()
 
@@ -26,20 +27,20 @@ async def inbox(
     agent: str = "",
     approvers: str = "",
     tenant: str = "",
-    sort: Sort | None = None,
+    sort: ApprovalOrder | None = None,
     after: str | None = None,
 ) -> Response:
     names: dict[str, Any] = {"agent": agent or None, "approvers": approvers or None, "tenant": tenant or None}
     is_pending = status is ApprovalStatus.PENDING
     is_mine = is_pending and who.may_act_as("operator") and whose != "all"
     order, groups = sort or ("expiry" if is_pending else "newest"), who.groups if is_mine else None
-    found = await app.approvals.list(
-        status=status, **names, groups=groups, sort=order, after=after, limit=_PAGE_SIZE + 1
-    )
+    wanted = build_request(ApprovalFilter, {"status": status, "groups": groups, **names})
+    found = await list_approvals(app._engine, wanted, order, after, _PAGE_SIZE + 1)
     chosen = {"status": status, "whose": whose, "sort": sort, **names}
     if after and not found:  # All on this page were decided meanwhile, but others may wait on the first.
         return redirect(request, **chosen)
-    count = await app.approvals.count(status=status, **names, groups=groups) if is_pending else None
+    count = await count_approvals(app._engine, wanted) if is_pending else None
+    for_anyone = wanted.model_copy(update={"groups": None})
     return page(
         request,
         "inbox.html",
@@ -50,7 +51,7 @@ async def inbox(
         is_mine=is_mine,
         is_first_page=not after,
         count=count,
-        for_others=await app.approvals.count(**names) - (count or 0) if is_mine else 0,
+        for_others=await count_approvals(app._engine, for_anyone) - (count or 0) if is_mine else 0,
         statuses=ApprovalStatus,
     )
 

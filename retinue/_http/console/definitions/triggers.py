@@ -1,19 +1,23 @@
 """The console's pages for schedules, and for the steps that wait for events."""
 
+import asyncio
 import secrets
 from collections.abc import Mapping
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Operator, OperatorOfAll, Viewer
 from retinue._http.common.refusals import status_of
 from retinue._http.common.shapes import AfterNumber, page_of
 from retinue._http.console.pages import page, redirect, typed_in
+from retinue._operations import events
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.json_values import parse_json
 from retinue_registry.files.rendering import document_as_yaml
+from retinue_registry.records.base import build_request
+from retinue_registry.records.events import NewEvent
 
 router = APIRouter()
 
@@ -50,7 +54,7 @@ async def act(
     return redirect(request, "schedules", name)
 
 
-async def _schedule_page(request: Request, app: Backend, name: str, error: RetinueError | None = None) -> Response:
+async def _schedule_page(request: Request, app: App, name: str, error: RetinueError | None = None) -> Response:
     schedule, status = await app.schedules.get(name), status_of(error) if error else 200
     return page(
         request, "schedule.html", status, schedule=schedule, yaml=document_as_yaml(schedule.definition), error=error
@@ -76,7 +80,8 @@ async def send_event(request: Request, app: App, who: Operator) -> Response:
     try:
         data = parse_json(typed.get("data", "").strip() or "null", "The event's data")
         tenant = typed.get("tenant", "").strip() or who.tenant
-        sent = await app.events.send(typed.get("key", ""), data, id=typed.get("id") or None, tenant=tenant)
+        fields = {"key": typed.get("key", ""), "data": data, "id": typed.get("id") or None, "tenant": tenant}
+        sent = await events.send_event(app._engine, await asyncio.to_thread(build_request, NewEvent, fields))
     except RetinueError as error:
         return await _events_page(request, app, typed, None, error=error)
     return redirect(request, "events", woke=None if sent.duplicate else sent.woke)
@@ -84,7 +89,7 @@ async def send_event(request: Request, app: App, who: Operator) -> Response:
 
 async def _events_page(
     request: Request,
-    app: Backend,
+    app: App,
     typed: Mapping[str, str],
     after: int | None,
     *,

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.refusals import status_of
 from retinue._http.common.shapes import AfterNumber, page_of
-from retinue._http.console.pages import clipped, page, redirect, typed_in
+from retinue._http.console.pages import clipped, filled_fields, page, redirect, typed_in
+from retinue._operations import reading
+from retinue._operations.evals import start_eval
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.records.trials import ComparedCase
-from retinue_registry.store import evals
+from retinue_registry.records.base import build_request
+from retinue_registry.records.trials import ComparedCase, EvalRequest
 
 router = APIRouter()
 
@@ -23,7 +25,6 @@ Pieces = list[tuple[str, bool]]
 
 _PAGE_SIZE = 20
 _LONGEST_COMPARED = 5000
-_FIELDS = ("label", "from_runs", "judge", "max_cost", "callees")
 
 
 @router.get("/evals")
@@ -34,9 +35,9 @@ async def list_evals(request: Request, app: App, _: Viewer, after: str | None = 
 @router.post("/evals")
 async def start(request: Request, app: App, who: Operator) -> Response:
     typed = await typed_in(request)
-    options = {name: typed.get(name, "").strip() or None for name in _FIELDS}
     try:
-        started = await app.evals.start(typed.get("name", ""), by=who, **options)
+        fields = {"name": "", **filled_fields(EvalRequest, typed)}
+        started = await start_eval(app._engine, build_request(EvalRequest, fields), None, who)
     except RetinueError as error:
         return await _list_page(request, app, None, typed, error)
     return redirect(request, "evals", started.id)
@@ -47,7 +48,7 @@ async def show(
     request: Request, app: App, _: Viewer, id: str, after: AfterNumber = None, notable: bool = False
 ) -> Response:
     result = await app.evals.get(id, cases=False)
-    cases = await app.engine.database.read(evals.cases, id, min(after or 0, result.total), _PAGE_SIZE + 1, notable)
+    cases = await reading.compared_cases(app._engine, id, min(after or 0, result.total), _PAGE_SIZE + 1, notable)
     found = page_of(cases, _PAGE_SIZE, lambda case: case.number)
     answers = await asyncio.to_thread(lambda: list(map(_side_by_side, found.items)))
     return page(request, "eval.html", result=result, found=found, answers=answers, notable=notable)
@@ -60,14 +61,14 @@ async def cancel(request: Request, app: App, who: Operator, id: str) -> Response
 
 
 async def _list_page(
-    request: Request, app: Backend, after: str | None, typed: Mapping[str, str], error: RetinueError | None = None
+    request: Request, app: App, after: str | None, typed: Mapping[str, str], error: RetinueError | None = None
 ) -> Response:
     return page(
         request,
         "evals.html",
         status_of(error) if error else 200,
         found=page_of(await app.evals.list(after=after, limit=_PAGE_SIZE + 1), _PAGE_SIZE, lambda one: one.id),
-        names=await app.agents.skipping_failures([]).catalog.names(),
+        names=await app._engine.registry.skipping_failures([]).catalog.names(),
         typed=typed,
         error=error,
     )

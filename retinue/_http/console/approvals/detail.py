@@ -7,14 +7,16 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from retinue._http.common.access import Principal
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.refusals import status_of
+from retinue._http.console.approvals.schema_forms import SchemaForm
 from retinue._http.console.pages import page, redirect, typed_in
-from retinue._http.console.schema_forms import SchemaForm
+from retinue._operations import approvals
+from retinue._operations.approvals import ApproveRequest, RejectRequest
 from retinue_registry.common import json_values
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.common.field_errors import InvalidValue
+from retinue_registry.common.field_errors import InvalidValue, parse
 from retinue_registry.expressions.templates import texts_in
 from retinue_registry.records.approvals import Approval
 from retinue_registry.records.files import handles_in
@@ -40,10 +42,10 @@ async def decide(request: Request, app: App, who: Operator, id: str) -> Response
     return redirect(request, "approvals", id)
 
 
-async def _decide(app: Backend, approval: Approval, who: Principal, typed: Mapping[str, str]) -> None:
+async def _decide(app: App, approval: Approval, who: Principal, typed: Mapping[str, str]) -> None:
     reason = typed.get("reason", "").strip() or None
     if typed.get("action") == "reject":
-        await app.approvals.reject(approval.id, by=who, reason=reason)
+        await approvals.decide(app._engine, approval.id, parse(RejectRequest, {"reason": reason}), who)
         return
     if typed.get("action") not in ("approve", "edit"):
         raise RetinueError("invalid_input", "Press Approve or Reject.")
@@ -55,12 +57,12 @@ async def _decide(app: Backend, approval: Approval, who: Principal, typed: Mappi
     value: Any = form and form.read(typed)
     if approval.tool and form and not isinstance(value, dict):
         raise RetinueError("invalid_arguments", "The arguments must be a JSON object.")
-    reply = {"args" if approval.tool else "answer": value}
-    await app.approvals.approve(approval.id, by=who, remember="remember" in typed, **reply)
+    fields = {"args" if approval.tool else "answer": value, "remember": "remember" in typed}
+    await approvals.decide(app._engine, approval.id, parse(ApproveRequest, fields), who)
 
 
 async def _page(
-    request: Request, app: Backend, approval_id: str, typed: Mapping[str, str], error: RetinueError | None = None
+    request: Request, app: App, approval_id: str, typed: Mapping[str, str], error: RetinueError | None = None
 ) -> Response:
     approval = await app.approvals.get(approval_id)
     handles = handles_in(" ".join([approval.question or "", *(text for _, text in texts_in(approval.final_args))]))

@@ -1,15 +1,11 @@
 """A flow's definition as nested boxes, each with the states of its step in one run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from sqlmodel import Session
-
-from retinue_registry.definitions.flows import FlowStep
+from retinue_registry.definitions.flows import FlowDefinition, FlowStep
 from retinue_registry.definitions.steps import branches_of
-from retinue_registry.store.runs import runs
-from retinue_registry.store.tree import step_views, views
 
 
 @dataclass(frozen=True)
@@ -28,11 +24,12 @@ class Box:
         return next((one for one in ("failed", "running", "cancelled", "completed") if self.states[one]), "")
 
 
-def diagram_of(session: Session, run_id: str) -> list[Box]:
-    run, states = views.require(session, run_id), defaultdict[str, Counter[str]](Counter)
-    for name, status, count in step_views.count_by_name(session, run):
+def diagram_of(flow: FlowDefinition, step_counts: Iterable[tuple[str, str, int]]) -> list[Box]:
+    """Return the flow's boxes. Each of `step_counts` is a step's name, a status, and how often the step has it."""
+    states = defaultdict[str, Counter[str]](Counter)
+    for name, status, count in step_counts:
         states[name][status] += count
-    return _boxes(runs.flow_of(session, run).steps, states)
+    return _boxes(flow.steps, states)
 
 
 def _boxes(steps: Sequence[FlowStep], states: Mapping[str, Counter[str]]) -> list[Box]:

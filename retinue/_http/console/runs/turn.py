@@ -4,13 +4,15 @@ from collections.abc import Mapping
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.refusals import status_of
-from retinue._http.console.pages import page, redirect, typed_in
+from retinue._http.console.pages import filled_fields, page, redirect, typed_in
+from retinue._operations import reading
+from retinue._operations.forking import ForkRequest, fork_run
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.definitions.references import parse_version
-from retinue_registry.store.tree import views
+from retinue_registry.records.base import build_request
 
 router = APIRouter()
 
@@ -25,19 +27,18 @@ async def show(request: Request, app: App, _: Viewer, id: str, turn: int | None 
 @router.post("/turns/{id:path}")
 async def fork(request: Request, app: App, who: Operator, id: str, turn: int) -> Response:
     typed = await typed_in(request)
-    version, label = (typed.get(name, "").strip() or None for name in ("version", "label"))
+    fields = filled_fields(ForkRequest, typed)
     try:
-        forked = await app.runs.fork(
-            id, turn, version=parse_version(version), label=label, live="live" in typed, by=who
-        )
+        fields |= {"turn": turn, "version": parse_version(fields.get("version")), "live": "live" in typed}
+        fork_id = await fork_run(app._engine, id, build_request(ForkRequest, fields), who)
     except RetinueError as error:
         return await _page(request, app, id, turn, typed, error)
-    return redirect(request, "runs", forked.id)
+    return redirect(request, "runs", fork_id)
 
 
 async def _page(
     request: Request,
-    app: Backend,
+    app: App,
     run_id: str,
     turn: int | None,
     typed: Mapping[str, str],
@@ -48,7 +49,7 @@ async def _page(
         request,
         "turn.html",
         status_of(error) if error else 200,
-        run=await app.engine.database.read(views.require, run_id),
+        run=await reading.run_row(app._engine, run_id),
         sent=sent,
         messages=sent.messages[-_LATEST_MESSAGES:],
         typed=typed,

@@ -5,15 +5,16 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Viewer
 from retinue._http.common.refusals import status_of
 from retinue._http.common.shapes import page_of
-from retinue._http.console.pages import page, redirect, typed_in
+from retinue._http.console.pages import filled_fields, page, redirect, typed_in
+from retinue._operations import reading
 from retinue_registry.common.errors import Finding, RetinueError
-from retinue_registry.common.field_errors import parse_input
+from retinue_registry.records.base import build_request
 from retinue_registry.records.releases import STOPPING_EVIDENCE, Checkpoint, Rollout, RolloutPlan
-from retinue_registry.store.releases import rollouts
+from retinue_registry.versioning.releasing import start_rollout
 
 router = APIRouter()
 
@@ -42,10 +43,8 @@ async def act(
         if action != "stop" and typed.get("seen") != (await app.labels.get(name)).updated_at.isoformat():
             raise RetinueError("version_conflict", "The label has changed since that page was shown. Read it again.")
         if action == "start":
-            plan = parse_input(
-                RolloutPlan, {key: text for key, text in typed.items() if text.strip() and key != "seen"}
-            )
-            await app.rollouts.start(name, **dict(plan), actor=who)
+            plan = build_request(RolloutPlan, filled_fields(RolloutPlan, typed))
+            await start_rollout(app._engine.registry, name, plan, who)
         elif action == "stop":
             await app.rollouts.stop(name, actor=who)
         elif action == "delete":
@@ -62,14 +61,14 @@ async def act(
 
 async def _page(
     request: Request,
-    app: Backend,
+    app: App,
     name: str,
     typed: Mapping[str, str],
     error: RetinueError | None = None,
     warnings: Sequence[Finding] = (),
 ) -> Response:
     label, rollout = await app.labels.get(name), await _rollout_of(app, name)
-    checkpoints = await app.engine.database.read(rollouts.checkpoints, name) if rollout else []
+    checkpoints = await reading.rollout_checkpoints(app._engine, name) if rollout else []
     highest, lines = _bad_shares(checkpoints)
     return page(
         request,
@@ -89,7 +88,7 @@ async def _page(
     )
 
 
-async def _rollout_of(app: Backend, label: str) -> Rollout | None:
+async def _rollout_of(app: App, label: str) -> Rollout | None:
     try:
         return await app.rollouts.get(label)
     except RetinueError as error:

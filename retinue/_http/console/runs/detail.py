@@ -1,25 +1,28 @@
 """The page of one run: following, cancelling, resuming and answering it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response
 
-from retinue._client.start import StartRequest, start_run
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Operator, Viewer
 from retinue._http.common.refusals import status_of
 from retinue._http.common.uploads import store_from_form
-from retinue._http.console.diagram import diagram_of
-from retinue._http.console.pages import page, redirect, typed_in
-from retinue._http.console.timeline import INCIDENTS, MOST_INCIDENTS, MOST_ROWS, all_steps, timeline_of
-from retinue_activities.app.start_requests import given, parse_request
+from retinue._http.console.pages import filled_fields, page, redirect, typed_in
+from retinue._http.console.runs.diagram import diagram_of
+from retinue._http.console.runs.timeline import INCIDENTS, MOST_INCIDENTS, MOST_ROWS, all_steps, timeline_of
+from retinue._operations import reading
+from retinue._operations.resuming import ResumeRequest, repeated_calls, resume_run
+from retinue._operations.runs import score_run
+from retinue._operations.starting import start_run
+from retinue_activities.app.start_requests import StartRequest
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.definitions.budget import Budget, typed_limits
 from retinue_registry.definitions.references import parse_version
+from retinue_registry.records.base import build_request
 from retinue_registry.records.runs import RepeatedCall, Run
 from retinue_registry.records.scores import NewScore
-from retinue_registry.store.tree import events, views
 
 router = APIRouter()
 
@@ -36,29 +39,24 @@ async def cancel(request: Request, app: App, who: Operator, id: str) -> Response
 @router.post("/runs/{id:path}/resume")
 async def resume(request: Request, app: App, who: Operator, id: str) -> Response:
     typed = await typed_in(request)
-    filled = {name: text.strip() for name, text in typed.items() if text.strip()}
+    fields = filled_fields(ResumeRequest, typed)
     try:
-        changes: dict[str, Any] = {
-            # Release 0.1.0's form had a box named "latest".
-            "version": parse_version("latest" if "latest" in filled else filled.get("version")),
-            "from_step": filled.get("from_step"),
-            "failed_items": "failed_items" in filled,
+        fields |= {
+            "version": parse_version(fields.get("version")),
+            "budget": typed_limits(**filled_fields(Budget, typed)),
         }
-        if "dry_run" in filled:
-            return await _page(request, app, id, typed, repeated=await app.runs.get(id).repeated_calls(**changes))
-        resumed = await app.runs.get(id).resume(
-            **changes,
-            budget=typed_limits(**{limit: filled.get(limit) for limit in Budget.model_fields}),
-            by=who,
-        )
+        resume = build_request(ResumeRequest, fields)
+        if typed.get("dry_run"):
+            return await _page(request, app, id, typed, repeated=await repeated_calls(app._engine, id, resume))
+        new_id = await resume_run(app._engine, id, resume, who)
     except RetinueError as error:
         return await _page(request, app, id, typed, error)
-    return redirect(request, "runs", resumed.id)
+    return redirect(request, "runs", new_id)
 
 
 @router.post("/runs/{id:path}/score")
 async def score(request: Request, app: App, who: Operator, id: str, new: Annotated[NewScore, Form()]) -> Response:
-    await app.runs.score(id, new.value, name=new.name, comment=new.comment or None, by=who)
+    await score_run(app._engine, id, new.model_copy(update={"comment": new.comment or None}), who)
     return redirect(request, "runs", id)
 
 
@@ -71,9 +69,7 @@ async def reply(request: Request, app: App, who: Operator, id: str) -> Response:
     fields |= {"name": run.reference if run.pinned else run.name, "input": typed.get("input", "")}
     try:
         fields["files"] = [info.id for info in await store_from_form(request, app, who)]
-        return redirect(
-            request, "runs", await start_run(app.engine, parse_request(StartRequest, given(fields)), who.name)
-        )
+        return redirect(request, "runs", await start_run(app._engine, build_request(StartRequest, fields), who.name))
     except RetinueError as error:
         return await _page(request, app, id, typed, error)
 
@@ -85,18 +81,18 @@ async def show(request: Request, app: App, _: Viewer, id: str) -> Response:
 
 async def _page(
     request: Request,
-    app: Backend,
+    app: App,
     run_id: str,
     typed: Mapping[str, str],
     error: RetinueError | None = None,
     repeated: list[RepeatedCall] | None = None,
 ) -> Response:
-    handle, database = app.runs.get(run_id), app.engine.database
+    handle, engine = app.runs.get(run_id), app._engine
     run, messages = await handle.show(most_items=MOST_ROWS), await handle.transcript(last=_LATEST_MESSAGES + 1)
-    context = await handle.context()
+    context, row = await handle.context(), await reading.run_row(engine, run_id)
     timeline = timeline_of(run, None if run.parent_id or run.resumed_from else context.runs + 1)
-    incidents = await database.read(events.newest_of, [bar.run.id for bar in timeline.bars], INCIDENTS, MOST_INCIDENTS)
-    last_response = await database.read(events.latest, run_id, "model.responded") if run.kind == "agent" else None
+    incidents = await reading.newest_events(engine, [bar.run.id for bar in timeline.bars], INCIDENTS, MOST_INCIDENTS)
+    last_response = await reading.last_response(engine, run_id) if run.kind == "agent" else None
     return page(
         request,
         "run.html",
@@ -113,19 +109,19 @@ async def _page(
         has_earlier_messages=len(messages) > _LATEST_MESSAGES,
         limits=context.budget.model_dump(mode="json"),
         step_names=await _step_names(app, run) if run.kind == "flow" and run.status.ended else [],
-        turns=(await database.read(views.require, run_id)).last_sent_turn,
+        turns=row.last_sent_turn,
         typed=typed,
         repeated=repeated,
         files=await handle.files(limit=_LATEST_FILES),
-        diagram=await database.read(diagram_of, run_id) if run.kind == "flow" else [],
+        diagram=diagram_of(*await reading.flow_with_step_counts(engine, row)) if run.kind == "flow" else [],
         error=error,
     )
 
 
-async def _step_names(app: Backend, run: Run) -> list[str]:
+async def _step_names(app: App, run: Run) -> list[str]:
     """Those that the run has, and then those that its flow has gained since."""
     names = [step.name.partition("[")[0] for step in all_steps(run.steps)]
-    current = await app.agents.skipping_failures([]).catalog.current(run.name)
+    current = await app._engine.registry.skipping_failures([]).catalog.current(run.name)
     if current and current.definition.kind == "flow":
         names += [located.step.name for located in current.definition.walk()]
     return list(dict.fromkeys(names))

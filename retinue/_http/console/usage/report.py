@@ -7,12 +7,11 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from retinue._client.usage import report
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Viewer
 from retinue._http.common.shapes import page_of
 from retinue._http.console.pages import page
-from retinue._http.console.spend_chart import chart_of
+from retinue._http.console.usage.spend_chart import chart_of
 from retinue_registry.common.system import now
 
 router = APIRouter()
@@ -36,8 +35,9 @@ async def show(
 ) -> Response:
     key, today = by or ("agent" if who.tenant or tenant else "tenant"), now().date()
     shown_days = [today - timedelta(days=ago) for ago in reversed(range(days))]
-    query = {"since": shown_days[0], "tenant": tenant or None}
-    daily, totals = [await report(app.engine.database, {**query, "by": keys}) for keys in ([key, "day"], [key])]
+    daily, totals = [
+        await app.usage(by=keys, since=shown_days[0], tenant=tenant or None) for keys in ([key, "day"], [key])
+    ]
     measure = measure or ("cost" if any(total.cost for total in totals) else "tokens")
     amount = attrgetter("cost" if measure == "cost" else "total_tokens")
     spend = (

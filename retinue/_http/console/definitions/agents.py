@@ -8,16 +8,16 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request, Response
 
-from retinue._client.start import StartRequest, start_run
 from retinue._engine.project import find_project
-from retinue._http.common.backend import App, Backend
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Admin, Operator, Viewer
 from retinue._http.common.refusals import status_of
 from retinue._http.common.shapes import page_of
 from retinue._http.common.uploads import store_from_form
-from retinue._http.console import graph
+from retinue._http.console.definitions import graph
 from retinue._http.console.pages import page, redirect, typed_in
-from retinue_activities.app.start_requests import given, parse_request
+from retinue._operations.starting import start_run
+from retinue_activities.app.start_requests import StartRequest
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.field_errors import parse
@@ -25,8 +25,11 @@ from retinue_registry.common.json_values import parse_json
 from retinue_registry.definitions.agents import AgentDefinition
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.files.rendering import to_yaml
+from retinue_registry.records.base import build_request
 from retinue_registry.versioning.agents import Agents
 from retinue_registry.versioning.call_graph import CallGraph
+from retinue_registry.versioning.changing import RollbackRequest, roll_back_definition
+from retinue_registry.versioning.registry import Registry
 
 router = APIRouter()
 
@@ -58,9 +61,9 @@ async def create(request: Request, app: App, who: Admin) -> Response:
 
 
 async def _list_page(
-    request: Request, app: Backend, after: str | None, typed: Mapping[str, str], error: RetinueError | None = None
+    request: Request, app: App, after: str | None, typed: Mapping[str, str], error: RetinueError | None = None
 ) -> Response:
-    catalog = app.agents.skipping_failures(failures := list[RetinueError]()).catalog
+    catalog = app._engine.registry.skipping_failures(failures := list[RetinueError]()).catalog
     found = page_of(await catalog.all(after=after, limit=_PAGE_SIZE + 1), _PAGE_SIZE, lambda agent: agent.name)
     calls = await CallGraph.of(catalog, found.items)
     return page(
@@ -100,8 +103,7 @@ async def show(
 
 @router.post("/agents/{name}/try")
 async def try_out(request: Request, app: App, who: Operator, name: str) -> Response:
-    typed, registry = await typed_in(request), await _registry_of(app.agents, name)
-    is_flow = (await registry.get(name)).definition.kind == "flow"
+    typed, is_flow = await typed_in(request), await _kind_of(app._engine.registry, name) == "flow"
     fields: dict[str, Any] = {
         "name": "@".join(filter(None, [name, typed.get("version")])),
         "conversation": None if is_flow else f"try-{secrets.token_hex(6)}",
@@ -112,16 +114,14 @@ async def try_out(request: Request, app: App, who: Operator, name: str) -> Respo
         text = typed.get("input", "")
         fields["files"] = [info.id for info in await store_from_form(request, app, who)]
         fields["input"] = parse_json(text, "The input") if "is_json" in typed else text
-        return redirect(
-            request, "runs", await start_run(app.engine, parse_request(StartRequest, given(fields)), who.name)
-        )
+        return redirect(request, "runs", await start_run(app._engine, build_request(StartRequest, fields), who.name))
     except RetinueError as error:
         return await _agent_page(request, app, name, typed, error)
 
 
 async def _agent_page(
     request: Request,
-    app: Backend,
+    app: App,
     name: str,
     typed: Mapping[str, str],
     error: RetinueError | None = None,
@@ -130,11 +130,12 @@ async def _agent_page(
     old: int | None = None,
     up_to: int | None = None,
 ) -> Response:
-    registry = await _registry_of(app.agents.skipping_failures(failures := list[RetinueError]()), name)
-    agent, everything = await registry.get(name, version), await registry.catalog.all()
-    latest = await registry.get(agent.name)
+    registry = app._engine.registry.skipping_failures(failures := list[RetinueError]())
+    agents = Agents(registry, await _kind_of(registry, name))
+    agent, everything = await agents.get(name, version), await registry.catalog.all()
+    latest = await agents.get(agent.name)
     of_all, of_own = [await CallGraph.of(registry.catalog, roots) for roots in (everything, [agent])]
-    versions = await registry.newest_versions(agent.name, up_to=up_to, limit=_VERSIONS_SHOWN + 1)
+    versions = await agents.newest_versions(agent.name, up_to=up_to, limit=_VERSIONS_SHOWN + 1)
     around = [*of_own.calls, *(call for call in of_all.leading_to(agent.name) if call not in of_own.calls)]
     return page(
         request,
@@ -142,13 +143,13 @@ async def _agent_page(
         status_of(error) if error else 200,
         agent=agent,
         current=latest,
-        is_exposed=agent.name in app.exposed,
+        is_exposed=agent.name in request.app.state.exposed,
         versions=versions[:_VERSIONS_SHOWN],
         older=versions[-1].version if len(versions) > _VERSIONS_SHOWN else None,
         up_to=up_to,
         yaml=await asyncio.to_thread(to_yaml, agent.definition),
         old=old,
-        diff=await registry.diff(agent.name, old, agent.version) if old or agent.replaces else "",
+        diff=await agents.diff(agent.name, old, agent.version) if old or agent.replaces else "",
         graph=await asyncio.to_thread(graph.lay_out, around, [agent] if agent.version != latest.version else []),
         labels=[
             label.name for label in await app.labels.list(limit=_PAGE_SIZE) if label.status == "open" and label.versions
@@ -170,10 +171,10 @@ async def rollback(
     expected: Annotated[int, Form()],
     repin: Annotated[bool, Form()] = False,
 ) -> Response:
-    registry = await _registry_of(app.agents, name)
-    await registry.rollback(name, version, repin=repin, expected_version=expected, author=who.name)
+    registry, rollback = app._engine.registry, RollbackRequest(version=version, repin=repin)
+    await roll_back_definition(registry, await _kind_of(registry, name), name, rollback, who.name, expected)
     return redirect(request, "agents", name)
 
 
-async def _registry_of(agents: Agents, name: str) -> Agents:
-    return agents.of_kind((await agents.catalog.resolve(parse(CallableAgentReference, name))).definition.kind)
+async def _kind_of(registry: Registry, name: str) -> str:
+    return (await registry.catalog.resolve(parse(CallableAgentReference, name))).definition.kind

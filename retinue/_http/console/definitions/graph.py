@@ -1,19 +1,19 @@
-"""A picture of calls, from left to right. grandalf places the boxes, and leaves each long line a lane between them."""
+"""A picture of calls, from left to right. A layered layout places the boxes, and gives each long line a lane."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-from grandalf import graphs
-from grandalf.layouts import SugiyamaLayout, VertexViewer
+from fast_sugiyama import from_edges
 
 from retinue_registry.sources import AgentVersion
 from retinue_registry.versioning.call_graph import Call
 
 WIDTH, HEIGHT = 176, 52
-_GAP, _SPACING, _LANE, _MARGIN = 120, 18, 4, 12
+_GAP, _SPACING, _MARGIN = 120, 18, 12
+_ROW = HEIGHT + _SPACING
+_LANE_SHARE = 0.1  # The room that a lane takes, as a share of a box's.
 _MOST_NODES = 80
 _MOST_EDGES = 200
 
@@ -74,28 +74,29 @@ Link = tuple[str, str]
 
 
 def _place(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[Link, list[Point]]]:
-    """Each box's top left corner, and the left end of each lane that a link takes through a column."""
-    vertices = {key: graphs.Vertex(key) for key in keys}
-    for vertex in vertices.values():
-        vertex.view = VertexViewer(HEIGHT, WIDTH)  # It lays out from top to bottom, so x and y are swapped.
-    edges = [graphs.Edge(vertices[link[0]], vertices[link[1]], data=link) for link in links]
-    corners, lanes, top = dict[str, Point](), {}, _MARGIN
-    for component in graphs.Graph(list(vertices.values()), edges).C:
-        layout = SugiyamaLayout(component)
-        layout.xspace, layout.yspace, layout.dw, layout.dh = _SPACING, _GAP, _LANE, WIDTH
-        layout.init_all(roots=[vertex for vertex in component.sV if not vertex.e_in()] or [component.sV[0]])
-        layout.draw(4)
-        views = [vertex.view for layer in layout.layers for vertex in layer]
-        shift = top - min(view.xy[0] - view.w / 2 for view in views)
-        corners |= {vertex.data: _point(vertex.view, shift - HEIGHT / 2) for vertex in component.sV}
-        for edge, by_column in layout.ctrls.items():
-            lanes[edge.data] = [_point(by_column[column].view, shift) for column in sorted(by_column)[1:-1]]
-        top = round(shift + max(view.xy[0] + view.w / 2 for view in views)) + 2 * _SPACING
+    """Return each box's top left corner, and the left end of each lane that a link takes through a column."""
+    # The library numbers texts by their hashes, which differ between processes. Numbers give a stable picture.
+    numbers = {key: number for number, key in enumerate(keys)}
+    edges = [(numbers[caller], numbers[callee]) for caller, callee in links]
+    corners, lanes, top = dict[str, Point](), dict[Link, list[Point]](), _MARGIN
+    for positions, _, _, segments in from_edges(edges, vertex_spacing=_ROW, dummy_size=_LANE_SHARE):
+        # The library lays out each connected part from top to bottom, with y pointing up. Its extra vertices are lanes.
+        least_x, most_y = min(x for _, (x, _) in positions), max(y for _, (_, y) in positions)
+        points = {
+            int(vertex): (_MARGIN + round((most_y - y) / _ROW) * (WIDTH + _GAP), top + round(x - least_x))
+            for vertex, (x, y) in positions
+        }
+        corners |= {keys[vertex]: point for vertex, point in points.items() if vertex < len(keys)}
+        pairs = [(int(start), int(end)) for start, end in segments or ()]
+        next_after = dict(pairs)
+        for caller, vertex in (pair for pair in pairs if pair[0] < len(keys)):
+            lane = []
+            while vertex >= len(keys):
+                lane.append((points[vertex][0], points[vertex][1] + HEIGHT // 2))
+                vertex = next_after[vertex]
+            lanes[keys[caller], keys[vertex]] = lane
+        top = max(y for _, y in points.values()) + HEIGHT + 2 * _SPACING
     return corners, lanes
-
-
-def _point(view: Any, shift: float) -> Point:
-    return round(view.xy[1] - WIDTH / 2) + _MARGIN, round(view.xy[0] + shift)
 
 
 def _route(calls: list[Call], corners: dict[str, Point], lanes: dict[Link, list[Point]]) -> list[Edge]:

@@ -5,11 +5,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from retinue._http.common.backend import App
+from retinue._http.common.current_app import App
 from retinue._http.common.principals import Viewer
 from retinue._http.common.shapes import page_of
 from retinue._http.console.pages import page
-from retinue_registry.records.filters import RunFilter
+from retinue._operations import runs
+from retinue_registry.records.base import build_request
+from retinue_registry.records.filters import RunFilter, filters_set, matches_all
 from retinue_registry.records.runs import RunStatus
 
 router = APIRouter()
@@ -26,14 +28,16 @@ def typed_filters(fields: Mapping[str, Any]) -> dict[str, Any]:
 async def list_runs(request: Request, app: App, _: Viewer, name: str = "", after: str | None = None) -> Response:
     # A link to an agent's runs also finds those in which it was called.
     typed = typed_filters({"callees": "true" if name else "", **request.query_params})
-    wanted = RunFilter.of(typed)
-    found = await app.runs.list(**wanted.given, after=after, limit=_PAGE_SIZE + 1, children=False)
+    wanted = build_request(RunFilter, typed)
+    found = await runs.list_runs(app._engine, wanted, after, _PAGE_SIZE + 1, children=False)
     return page(
         request,
         "runs.html",
         found=page_of(found, _PAGE_SIZE, lambda run: run.id),
         typed=typed,
         wanted=wanted,
-        names=await app.agents.skipping_failures([]).catalog.names(),
+        filters_set=filters_set(wanted),
+        matches_all=matches_all(wanted),
+        names=await app._engine.registry.skipping_failures([]).catalog.names(),
         statuses=RunStatus,
     )

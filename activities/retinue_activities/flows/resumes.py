@@ -1,0 +1,19 @@
+"""Creating the run that resumes a root."""
+
+from sqlmodel import Session
+
+from retinue_activities.flows.leaves import record_finished_steps
+from retinue_registry.store.runs import resuming, runs
+from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.tree import run_state
+
+
+def create_resume(session: Session, run_id: str, changes: resuming.Changes, actor: str) -> RunRow:
+    """Insert the run that resumes this root, or return it if it exists.
+
+    The steps that had finished when a flow was stopped are recorded first, so that they do not run again.
+    """
+    old = run_state.lock(session, run_id)
+    if old.run.kind == "flow" and old.tree.resumed_as is None:
+        record_finished_steps(session, old, runs.flow_of(session, old.run))
+    return resuming.create(session, old, changes, actor)

@@ -1,0 +1,206 @@
+"""The operations that change stored definitions: save, apply, roll back and delete.
+
+Validation may ask custom sources, so it runs outside the transaction, against a draft. If another change is committed
+meanwhile, the operation starts over with a new draft. That is why two saves cannot each add half of a cycle.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from retinue_registry.checks.validation import Validator
+from retinue_registry.common import limits
+from retinue_registry.common.errors import MISSING_AGENT_CODES, CompilationError, Finding, Remedy, RetinueError
+from retinue_registry.common.names import check_label
+from retinue_registry.common.system import current_user
+from retinue_registry.definitions.base import Number, Storable
+from retinue_registry.definitions.flows import Definition
+from retinue_registry.definitions.references import split_reference
+from retinue_registry.definitions.schedules import ScheduleDefinition
+from retinue_registry.files.loading import DefinitionOrPath, Loaded, LoadedDefinition, load
+from retinue_registry.records.base import Request
+from retinue_registry.sources import DATABASE, AgentVersion
+from retinue_registry.store import schedules, versions
+from retinue_registry.versioning import repinning, writing
+from retinue_registry.versioning.drafts import Draft
+from retinue_registry.versioning.registry import Registry
+from retinue_registry.versioning.saving import (
+    SavedAgent,
+    plan_pruning,
+    plan_save,
+    read_only_finding,
+    refuse_if_in_use,
+    refuse_if_scheduled,
+    with_rollback_warnings,
+    with_rollout_warnings,
+)
+from retinue_registry.versioning.scheduling import plan_schedules
+
+
+class SaveRequest(Request):
+    note: Storable[str] | None = Field(
+        default=None, description="Why the change is made. It is kept with the new version."
+    )
+
+    @field_validator("note")
+    @classmethod
+    def _check_note_length(cls, note: str | None) -> str | None:
+        limits.check_length(limits.NOTE_CHARACTERS, note=note)
+        return note
+
+
+class ApplyRequest(SaveRequest):
+    lock: bool = Field(default=False, description="Pin each stored callee to the version that it has after this apply.")
+    label: str | None = Field(
+        default=None, description="Save what differs under this label, and leave current as it is."
+    )
+    prune: bool = Field(default=False, description="Delete the stored definitions that are not among these.")
+
+    @field_validator("label")
+    @classmethod
+    def _check_label(cls, label: str | None) -> str | None:
+        try:
+            return None if label is None else check_label(label)
+        except ValueError as error:
+            raise RetinueError("invalid_input", f"label: {error}") from None
+
+
+class RollbackRequest(SaveRequest):
+    version: Number[int] = Field(description="The version whose content is saved again.")
+    repin: bool = Field(default=False, description="Also save pinned callers, with their pins moved.")
+
+
+async def save_definition(
+    registry: Registry, definition: Definition, request: SaveRequest, author: str | None, expected_version: int | None
+) -> SavedAgent:
+    """Append a version, unless the content equals the current version's.
+
+    The save is refused if `expected_version` is given and is not the current version.
+    """
+    [saved] = await _save(
+        registry, [LoadedDefinition(definition)], ApplyRequest(note=request.note), author, False, expected_version
+    )
+    return saved
+
+
+async def apply_definitions(
+    registry: Registry,
+    items: Iterable[DefinitionOrPath] | DefinitionOrPath,
+    request: ApplyRequest,
+    author: str | None = None,
+    *,
+    dry_run: bool,
+) -> list[SavedAgent]:
+    """Save definitions, files and folders in one transaction. A dry run only returns what would be saved."""
+    if request.label is not None and request.prune:
+        raise RetinueError("invalid_input", "A label cannot delete anything. Prune after its release.")
+    given = [items] if isinstance(items, Definition | ScheduleDefinition | str | os.PathLike) else [*items]
+    loaded, unreadable = await asyncio.to_thread(load, given)
+    if unreadable:
+        raise CompilationError(unreadable + await _findings_of_readable(registry, loaded))
+    return await _save(registry, loaded, request, author, dry_run)
+
+
+async def roll_back_definition(
+    registry: Registry,
+    kind: str,
+    name: str,
+    request: RollbackRequest,
+    author: str | None = None,
+    expected_version: int | None = None,
+) -> SavedAgent:
+    """Save an old version's content as a new version. The result warns of the callers that a pin keeps from it."""
+    _require_writable(await registry.get(kind, name))
+    old = (await registry.get(kind, name, request.version)).definition
+    note = request.note or f"Rollback to version {request.version}"
+    limits.check_length(limits.ACTOR_CHARACTERS, author=author)
+    while True:
+        draft = await registry.draft()
+        _require_version(draft, old.name, expected_version)
+        draft.stage(old)
+        definitions = [old, *(await repinning.repin(draft, old) if request.repin else ())]
+        planned = await _plan(registry, list(map(LoadedDefinition, definitions)), draft)
+        saved, *callers = with_rollout_warnings(planned, draft)
+        warnings = (*saved.warnings, *await repinning.pinned_callers_warnings(draft, [old], Remedy.REPIN))
+        if await draft.commit(partial(writing.roll_back, draft, [saved, *callers], author or current_user(), note)):
+            return replace(saved, warnings=warnings, repinned=tuple(callers))
+
+
+async def delete_definition(
+    registry: Registry, kind: str, name: str, force: bool, expected_version: int | None
+) -> None:
+    """Delete a definition with all its versions. Unless `force` is set, nothing may call or schedule it."""
+    if split_reference(name)[1] is not None:
+        raise RetinueError("invalid_field", "One version cannot be deleted. Name the agent without '@'.")
+    while True:
+        draft = await registry.draft()
+        _require_writable(await registry.get(kind, name))
+        _require_version(draft, name, expected_version)
+        if not force:
+            await refuse_if_in_use(draft, [name], await draft.catalog.all())
+            refuse_if_scheduled([name], map(schedules.definition_of, await draft.schedules()))
+        if await draft.commit(partial(writing.delete, name)):
+            return
+
+
+async def _save(
+    registry: Registry,
+    items: Sequence[Loaded[Any]],
+    request: ApplyRequest,
+    author: str | None,
+    dry_run: bool,
+    expected_version: int | None = None,
+) -> list[SavedAgent]:
+    limits.check_length(limits.ACTOR_CHARACTERS, author=author)
+    loaded = [item for item in items if item.definition.kind != "schedule"]
+    scheduled = [item for item in items if item.definition.kind == "schedule"]
+    label = request.label
+    while True:
+        draft = await registry.draft()
+        if expected_version is not None:
+            _require_version(draft, loaded[0].definition.name, expected_version)
+        if (row := draft.snapshot.labels.get(label or "")) and row.status != "released":
+            await draft.hold(row.versions)
+        saved = await _plan(registry, loaded, draft, request.lock)
+        changed = [one.name for one in saved if one.changed]
+        saved = with_rollback_warnings(saved, await registry.database.read(versions.rolled_back, changed))
+        saved = saved if label else with_rollout_warnings(saved, draft)
+        saved += await plan_pruning(draft) if request.prune else []
+        refuse_if_scheduled([one.name for one in saved if one.deleted], [item.definition for item in scheduled])
+        saved += await plan_schedules(scheduled, draft, registry.task_queue, label=label, prune=request.prune)
+        if dry_run or not (label or any(one.changed for one in saved)):
+            return saved
+        if await draft.commit(partial(writing.store, draft, saved, author or current_user(), request.note, label)):
+            return saved
+
+
+async def _plan(
+    registry: Registry, loaded: Sequence[LoadedDefinition], draft: Draft, lock: bool = False
+) -> list[SavedAgent]:
+    return await plan_save(loaded, draft, Validator(registry.compiler, draft.catalog), lock=lock)
+
+
+async def _findings_of_readable(registry: Registry, loaded: Sequence[LoadedDefinition]) -> list[Finding]:
+    """Return what is wrong with the definitions that could be read, in an apply where others could not."""
+    try:
+        await _save(registry, loaded, ApplyRequest(), None, dry_run=True)
+    except CompilationError as error:  # A missing callee may well be one of the unreadable definitions.
+        return [finding for finding in error.findings if finding.code not in MISSING_AGENT_CODES]
+    return []
+
+
+def _require_writable(agent: AgentVersion) -> None:
+    if agent.source != DATABASE:
+        raise CompilationError([read_only_finding(agent)])
+
+
+def _require_version(draft: Draft, name: str, expected: int | None) -> None:
+    if expected not in (None, actual := draft.snapshot.current_number(name)):
+        state = f"is at version {actual}" if actual else "is not stored"
+        message = f"'{name}' {state}, and version {expected} was expected. Read it again, and redo your change."
+        raise RetinueError("version_conflict", message)

@@ -1,0 +1,53 @@
+"""One app's definitions: the stored ones, and those in code and in custom sources."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from retinue_registry.checks.compilation import Compiler
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.field_errors import parse
+from retinue_registry.definitions.references import CallableAgentReference, split_label
+from retinue_registry.sources import AgentVersion, Catalog, ForgivingLayer, Layer
+from retinue_registry.store import versions
+from retinue_registry.store.releases import labels
+from retinue_registry.store.sql.database import Database
+from retinue_registry.versioning.drafts import Draft
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Finds definitions, and opens the drafts in which they are changed. Users reach it through `app.agents`."""
+
+    database: Database
+    compiler: Compiler
+    read_only: Sequence[Layer]
+    """The sources other than the database."""
+    task_queue: str
+    """The queue whose workers serve the schedules and rollouts that are saved here."""
+
+    @property
+    def catalog(self) -> Catalog:
+        """The catalog that resolves a reference for a tree that uses no label."""
+        return self.catalog_under({})
+
+    def catalog_under(self, label_versions: Mapping[str, int] | None) -> Catalog:
+        """Return the catalog of a tree that uses labels. A pin wins over a label, and a label over current."""
+        return Catalog([versions.DatabaseLayer(self.database, label_versions or {}), *self.read_only])
+
+    def skipping_failures(self, failures: list[RetinueError]) -> "Registry":
+        """Return a registry that leaves out a custom source that fails, and adds its error to `failures`."""
+        return replace(self, read_only=[ForgivingLayer(layer, failures) for layer in self.read_only])
+
+    async def draft(self) -> Draft:
+        """Take a snapshot of the stored definitions, on which a change can be staged, checked and committed."""
+        return await Draft.open(self.database, self.read_only)
+
+    async def get(self, kind: str, name: str, version: int | None = None) -> AgentVersion:
+        """Return the definition that `name`, `name@version` or `name@label` stands for. It must be of this kind."""
+        name, label = split_label(name) if isinstance(name, str) else (name, None)
+        held = (await self.database.read(labels.get, label)).versions if label else None
+        wanted = name if version is None else {"name": name, "version": version}
+        found = await self.catalog_under(held).resolve(parse(CallableAgentReference, wanted))
+        if (actual := found.definition.kind) != kind:
+            raise RetinueError("wrong_kind", f"'{found.name}' is {found.kind_in_words}. Look under `{actual}s`.")
+        return found

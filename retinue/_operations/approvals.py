@@ -1,0 +1,185 @@
+"""Listing approvals, and deciding one or many. Only the database is needed, so both work while all else is down."""
+
+import asyncio
+import json
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from retinue._engine.engine import Engine
+from retinue._operations.bulk import BulkAction, check_count
+from retinue_activities.approvals import who_may_decide
+from retinue_registry.common import json_schemas, json_values, limits
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.field_errors import InvalidValue, Problem, in_one_line, problems_of
+from retinue_registry.records.approvals import (
+    Actor,
+    Approval,
+    ApprovalFilter,
+    ApprovalOrder,
+    ApprovalStatus,
+    Decision,
+    Remember,
+    as_actor,
+)
+from retinue_registry.records.base import Request, build_request
+from retinue_registry.store.approvals import approvals, inbox
+from retinue_registry.store.sql.tables import ApprovalRow
+from retinue_registry.store.tree import run_state
+
+_STILL_PENDING = "The approval is still pending."
+
+
+def _as_plain_json(value: object) -> object:
+    try:
+        return json.loads(json_values.dumps(value).encode())
+    except (TypeError, ValueError) as error:
+        raise RetinueError("invalid_input", f"A decision must be plain JSON: {error}.") from None
+
+
+_PlainJson = Annotated[JsonValue, BeforeValidator(_as_plain_json)]
+
+
+class DecisionRequest(Request):
+    approved: ClassVar[bool]
+
+    reason: Annotated[str, BeforeValidator(_as_plain_json)] | None = Field(
+        default=None, description="It goes into the audit log. The model reads the reason of a rejection."
+    )
+
+
+class RejectRequest(DecisionRequest):
+    approved = False
+
+
+class _ApproveOptions(DecisionRequest):
+    """The options that can apply to many approvals as well as to one."""
+
+    approved = True
+
+    answer: _PlainJson = Field(default=None, description="The answer to a question that takes one.")
+    remember: Remember = Field(
+        default=False, description='Also approve later calls with these arguments, or "all" calls.'
+    )
+
+
+class ApproveRequest(_ApproveOptions):
+    args: dict[str, _PlainJson] | None = Field(default=None, description="These replace all of the model's arguments.")
+
+
+class ApprovalSelection(Request):
+    ids: list[str] = Field(default_factory=list)
+    run_id: str | None = Field(default=None, description="In place of ids: all that is pending in this run or tree.")
+    step: str | None = Field(default=None, description="Only what is pending in this step of the run.")
+
+
+class RejectManyRequest(RejectRequest, ApprovalSelection):
+    pass
+
+
+class ApproveManyRequest(_ApproveOptions, ApprovalSelection):
+    pass
+
+
+async def list_approvals(
+    engine: Engine, wanted: ApprovalFilter, sort: ApprovalOrder = "newest", after: str | None = None, limit: int = 100
+) -> list[Approval]:
+    limits.check_page_size(limit)
+    if sort not in get_args(ApprovalOrder):
+        raise RetinueError("invalid_input", "sort must be 'newest' or 'expiry'.")
+    links = engine.settings.links()
+    return await engine.database.read(inbox.page, inbox.Filter(**dict(wanted)), sort, after, limit, links)
+
+
+async def count_approvals(engine: Engine, wanted: ApprovalFilter) -> int:
+    return await engine.database.read(inbox.count, inbox.Filter(**dict(wanted)))
+
+
+async def decide(engine: Engine, approval_id: str, request: DecisionRequest, actor: Actor | str | None) -> Approval:
+    """Record a decision, if it is valid and the actor may make it, and wake the runs that wait for it."""
+    database, actor, decision = engine.database, as_actor(actor), _as_decision(request)
+    row = await database.read(inbox.require, approval_id)
+    if decision.args is not None and json_values.same(decision.args, row.args):
+        decision = decision.model_copy(update={"args": None})
+    if not approvals.is_repeat(row, decision):
+        await _require_valid(engine, row, decision)
+        await _require_permission(engine, row, actor, decision)
+        # A workflow that was terminated a moment ago has not withdrawn the requests under it yet.
+        call_stack = (await database.read(run_state.read, row.run_id)).call_stack
+        await engine.best_effort(
+            lambda executions: asyncio.gather(*(executions.reconcile(run.id) for run in call_stack))
+        )
+        await database.write(approvals.decide, approval_id, decision, actor)
+    waiting = [run for run in (await database.read(run_state.read, row.run_id)).call_stack if run.wake_requested_at]
+    await engine.best_effort(lambda executions: asyncio.gather(*map(executions.wake, waiting)))
+    return await database.read(inbox.get, approval_id, engine.settings.links())
+
+
+async def decide_many(
+    engine: Engine, request: ApproveManyRequest | RejectManyRequest, actor: Actor | str | None
+) -> BulkAction:
+    """Find the selected approvals, and return the action that decides them. Each is checked and audited singly."""
+    actor = as_actor(actor)
+    return BulkAction(await select_approvals(engine, request), lambda one: decide(engine, one, request, actor))
+
+
+async def select_approvals(engine: Engine, selection: ApprovalSelection) -> list[str]:
+    """Return the ids that were given, or else those of the run's pending approvals, oldest first."""
+    ids, run_id, step = selection.ids, selection.run_id, selection.step
+    if bool(ids) == (run_id is not None) or (ids and step is not None):
+        raise RetinueError("invalid_input", "Give either a list of approvals' ids, or a run and perhaps a step.")
+    pending = build_request(ApprovalFilter, {"status": ApprovalStatus.PENDING, "run_id": run_id, "step": step})
+    found = [*dict.fromkeys(ids)]
+    while not ids and (page := await list_approvals(engine, pending, after=found[-1] if found else None)):
+        found += [approval.id for approval in page]
+    check_count(len(found))
+    return found if ids else found[::-1]
+
+
+def _as_decision(request: DecisionRequest) -> Decision:
+    decision = Decision(approved=request.approved, **dict(request))
+    size = len(json_values.dumps(dict(decision)).encode())
+    if size > limits.TEXT_BYTES or len(decision.reason or "") > limits.REASON_CHARACTERS:
+        message = (
+            f"A decision takes at most {limits.format_size(limits.TEXT_BYTES)}, and its reason "
+            f"{limits.REASON_CHARACTERS:,} characters. Shorten it."
+        )
+        raise RetinueError("limit_exceeded", message)
+    return decision
+
+
+async def _require_permission(engine: Engine, row: ApprovalRow, actor: Actor, decision: Decision) -> None:
+    authorizers = engine.installation.tools.decision_authorizers
+    approval = await engine.database.read(inbox.get, row.id, engine.settings.links())
+    if refusal := await who_may_decide.refusal(authorizers, approval, actor, decision, guarded=row.guarded):
+        raise refusal
+
+
+async def _require_valid(engine: Engine, row: ApprovalRow, decision: Decision) -> None:
+    if decision.remember and not row.can_remember:
+        raise RetinueError("remember_forbidden", "This allows no standing rule. Approve it without remembering.")
+    await asyncio.to_thread(_check_answer, row, decision)
+    if decision.args is not None and (problems := await asyncio.to_thread(_problems, engine, row, decision.args)):
+        message = f"The edited arguments are invalid: {in_one_line(problems)}. Give all of them. {_STILL_PENDING}"
+        raise InvalidValue("invalid_arguments", message, problems)
+
+
+def _check_answer(row: ApprovalRow, decision: Decision) -> None:
+    if row.tool is None and decision.args is not None:
+        raise RetinueError("invalid_answer", f"A question has no arguments to edit. {_STILL_PENDING}")
+    if row.tool or (schema := row.reply_schema) is None:
+        if decision.answer is not None:
+            raise RetinueError("invalid_answer", f"This takes no answer, only yes or no. {_STILL_PENDING}")
+    elif decision.approved and (problems := json_schemas.problems_of_each(schema, [decision.answer])[0]):
+        message = f"Give an answer that fits {json_values.dumps(schema)}: {in_one_line(problems)}. {_STILL_PENDING}"
+        raise InvalidValue("invalid_answer", message, problems)
+
+
+def _problems(engine: Engine, row: ApprovalRow, args: dict[str, Any]) -> list[Problem]:
+    if (tool := engine.installation.tools.tools.get(row.tool or "")) is None:
+        return json_schemas.problems_of_each(row.reply_schema or {}, [args])[0]
+    try:
+        tool.parse(json_values.dumps(args))
+    except Exception as error:  # The tool's own validators can raise anything.
+        return problems_of(error) if isinstance(error, ValueError) else [Problem("", repr(error))]
+    return []

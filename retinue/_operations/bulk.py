@@ -1,0 +1,74 @@
+"""Acting on many runs or approvals, one at a time. Each action can be repeated, and so can an interrupted whole."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from retinue._engine.engine import Engine
+from retinue_registry.common import limits
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.records.filters import RunFilter, matches_all
+from retinue_registry.records.runs import ActionResult, RunError
+from retinue_registry.store.runs import finding
+
+_OUTAGES = ("database_unavailable", "encryption_key_missing", "temporal_unavailable", "no_server")
+_NOT_TRIED = "This was not tried, since a service is down. Do the same again once it is back."
+
+
+class ManyRunsRequest(RunFilter):
+    """A request to act on all runs that match the filters."""
+
+    dry_run: bool = Field(default=False, description="Only report what matches, and change nothing.")
+
+
+@dataclass(frozen=True)
+class BulkAction:
+    """An operation on many ids that has not started yet, so that a person can first be asked to confirm it."""
+
+    ids: Sequence[str]
+    """Fixed before anything is done, so that the runs which a resume makes are not among them."""
+
+    act: Callable[[str], Awaitable[object]]
+    dry_run: bool = False
+    result_class: type[ActionResult] = ActionResult
+
+    async def results(self) -> AsyncGenerator[ActionResult]:
+        """A refusal stops no other. After an outage the rest are not tried, as each would wait for it anew."""
+        outage = None
+        for one in self.ids:
+            result = self.result_class(id=one, error=outage) if outage or self.dry_run else await self._result_of(one)
+            if result.error and result.error.code in _OUTAGES:
+                outage = RunError(code=result.error.code, message=_NOT_TRIED)
+            yield result
+
+    async def run(self, on_result: Callable[[Any], object] | None = None) -> list[Any]:
+        results = []
+        async for result in self.results():
+            results.append(result)
+            if on_result:
+                on_result(result)
+        return results
+
+    async def _result_of(self, one: str) -> ActionResult:
+        try:
+            result = await self.act(one)
+        except RetinueError as error:
+            return self.result_class(id=one, error=RunError(code=error.code, message=error.message))
+        return result if isinstance(result, ActionResult) else self.result_class(id=one)
+
+
+async def matching_runs(engine: Engine, wanted: RunFilter, only_open: bool = False) -> list[str]:
+    """Return the ids of the runs that match, oldest first. A filter that matches all runs is refused."""
+    if matches_all(wanted):
+        raise RetinueError("invalid_input", "Say which runs: give an id, or at least one filter, such as a status.")
+    found: list[finding.Cursor] = []
+    while batch := await engine.database.read(finding.oldest, wanted, found[-1] if found else None, only_open):
+        check_count(len(found := found + batch))
+    return [run_id for _, run_id in found]
+
+
+def check_count(count: int) -> None:
+    if count > limits.BULK_ITEMS:
+        raise RetinueError("limit_exceeded", f"That is more than {limits.BULK_ITEMS:,} at once. Take them in parts.")

@@ -1,0 +1,114 @@
+"""Where an eval's cases come from: recorded trees, or a cases file. Recorded trees can be saved as such a file."""
+
+import asyncio
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from retinue._engine.engine import Engine
+from retinue._operations.imports import preload
+from retinue_registry.common import limits
+from retinue_registry.common.errors import CompilationError, Finding, RetinueError
+from retinue_registry.definitions.references import split_reference
+from retinue_registry.files.documents import read_documents
+from retinue_registry.files.loading import Origin
+from retinue_registry.files.rendering import document_as_yaml
+from retinue_registry.records.base import build_request
+from retinue_registry.records.filters import RunFilter
+from retinue_registry.records.trials import RunSelection
+from retinue_registry.store.runs import finding
+
+NOTICE = "This file holds users' data: their inputs, conversations and tool results. Pruning does not reach it."
+
+Locate = Callable[[Finding], Finding]
+
+
+async def select_trees(engine: Engine, selection: RunSelection) -> list[str]:
+    """The ids of the roots, newest first. Of a run and its resumes, that is the last."""
+    if selection.from_runs is None:
+        raise RetinueError("invalid_input", "Say how many recorded runs to take, or give a cases file.")
+    if not selection.status.ended:
+        raise RetinueError("invalid_input", "Only runs that have ended can be cases. Choose another status.")
+    name = split_reference(selection.name)[0]
+    filters = selection.model_dump(include={"since", "before", "status", "tenant", "user", "callees"})
+    wanted = build_request(RunFilter, {**filters, "name": name, "unresumed": True})
+    if not (root_ids := await engine.database.read(finding.newest_trees, wanted, selection.from_runs)):
+        fix = (
+            "Run it first"
+            if selection.callees
+            else "If it is only ever called, take its callers' trees, with the option `callees`"
+        )
+        raise RetinueError("no_cases", f"No {selection.status} run of '{name}' matches. {fix}, or widen the filters.")
+    return root_ids
+
+
+async def cases_as_dataset(engine: Engine, selection: RunSelection) -> dict[str, Any]:
+    """Return the selected trees as the content of a cases file."""
+    found, size = list[dict[str, Any]](), 0
+    for root_id in await select_trees(engine, selection):
+        case = await _read_case(engine, root_id)
+        if (size := size + len(json.dumps(case))) > limits.CASES_FILE_BYTES:
+            raise _too_large(len(found))
+        found.append(case)
+    return {"name": _name_with_notice(selection.name), "cases": found}
+
+
+async def save_cases(engine: Engine, selection: RunSelection, path: Path) -> int:
+    """Write the file whole or not at all, for its owner alone. Returns the number of cases."""
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise RetinueError("invalid_input", f"Cannot save as '{path}'. End its name with .yaml or .json.")
+    root_ids, is_json = await select_trees(engine, selection), path.suffix.lower() == ".json"
+    name = json.dumps(_name_with_notice(selection.name) if is_json else selection.name, ensure_ascii=False)
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(tempfile.NamedTemporaryFile(dir=path.parent, delete=False))
+            stack.callback(Path(file.name).unlink, missing_ok=True)
+            file.write((f'{{"name": {name}, "cases": [' if is_json else f"# {NOTICE}\nname: {name}\ncases:\n").encode())
+            for count, root_id in enumerate(root_ids):
+                case = await _read_case(engine, root_id)
+                file.write((await asyncio.to_thread(_as_item, case, is_json, is_first=not count)).encode())
+                if file.tell() > limits.CASES_FILE_BYTES:
+                    raise _too_large(count)
+            file.write(b"\n]}\n" if is_json else b"")
+            file.close()
+            await asyncio.to_thread(Path(file.name).replace, path)
+    except OSError as error:
+        raise RetinueError("invalid_file", f"Cannot write '{path}': {error.strerror}. Check the path.") from None
+    return len(root_ids)
+
+
+def _too_large(fitting: int) -> RetinueError:
+    limit = limits.format_size(limits.CASES_FILE_BYTES)
+    return RetinueError("limit_exceeded", f"Only {fitting:,} of these cases fit in a file of {limit}. Take fewer.")
+
+
+def load(path: Path) -> tuple[Any, Locate]:
+    """A file's dataset, and what gives a finding its position there."""
+    found = read_documents(path, limits.CASES_FILE_BYTES)
+    if len(found) != 1:
+        message = "A cases file holds one dataset, with a list under `cases`. Check the path, and remove any `---`."
+        raise CompilationError([Finding("invalid_file", message, location=str(path))])
+    return found[0].value, Origin(path, found[0]).locate
+
+
+async def _read_case(engine: Engine, root_id: str) -> dict[str, Any]:
+    await preload("retinue_activities.trials.recording")
+    from retinue_activities.trials.recording import case_of, with_files
+
+    default_budget = engine.installation.compiler.graph
+    case = await engine.database.read(lambda session: with_files(session, case_of(session, root_id, default_budget)))
+    fields = await asyncio.to_thread(case.model_dump, mode="json", exclude_defaults=True)
+    return {"name": case.name, "inputs": case.inputs, **fields}
+
+
+def _name_with_notice(name: str) -> str:
+    return f"{name}. {NOTICE}"  # JSON has no comments, so the notice goes into the dataset's name.
+
+
+def _as_item(case: dict[str, Any], is_json: bool, *, is_first: bool) -> str:
+    if is_json:
+        return ("\n" if is_first else ",\n") + json.dumps(case, ensure_ascii=False, indent=2)
+    return document_as_yaml([case])

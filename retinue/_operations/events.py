@@ -1,0 +1,24 @@
+"""Sending an event to the flows that wait for it."""
+
+import asyncio
+
+from retinue._engine.engine import Engine
+from retinue_registry.common import json_values, limits
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.records.events import NewEvent, SentEvent
+from retinue_registry.store.sql import scopes
+from retinue_registry.store.tree import sent_events
+
+
+async def send_event(engine: Engine, event: NewEvent) -> SentEvent:
+    """Store the event, and wake the runs that wait for its key. If Temporal is down, the sweeper wakes them later."""
+    text = await asyncio.to_thread(json_values.dumps, event.data)
+    if len(text.encode()) > limits.EVENT_BYTES:
+        message = f"The event's data is larger than {limits.format_size(limits.EVENT_BYTES)}. Send an id or a link."
+        raise RetinueError("limit_exceeded", message)
+    if (scope := scopes.current()) and scope.tenant != (event.tenant or ""):
+        raise RetinueError("forbidden", "You can send events only in your own tenant. Leave the tenant out.")
+    sent, run_ids = await engine.database.write(sent_events.send, event, text)
+    if run_ids:
+        await engine.best_effort(lambda executions: asyncio.gather(*map(executions.signal, run_ids)))
+    return sent

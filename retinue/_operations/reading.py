@@ -1,0 +1,99 @@
+"""The reads that routes need and the Python API lacks. Routes never use the database themselves."""
+
+from collections.abc import Sequence
+
+from retinue._engine.engine import Engine
+from retinue_registry.definitions.flows import Definition, FlowDefinition
+from retinue_registry.records.files import File, handles_in
+from retinue_registry.records.links import Links
+from retinue_registry.records.releases import Checkpoint
+from retinue_registry.records.runs import Event, OwnRun, Run, StepStatus
+from retinue_registry.records.trials import ComparedCase
+from retinue_registry.store import evals
+from retinue_registry.store.content import files
+from retinue_registry.store.releases import rollouts
+from retinue_registry.store.runs import own_runs, repeats, runs
+from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.tree import events, run_state, snapshots, step_views, views
+
+
+async def run_row(engine: Engine, run_id: str) -> RunRow:
+    return await engine.database.read(views.require, run_id)
+
+
+async def run_exists(engine: Engine, run_id: str) -> bool:
+    return bool(await engine.database.read(snapshots.of, [run_id]))
+
+
+async def run_snapshot(engine: Engine, run_id: str) -> snapshots.RunSnapshot:
+    """Return the run's status and the id of its last event."""
+    return await engine.database.read(snapshots.require, run_id)
+
+
+async def root_without_callees(engine: Engine, run_id: str, names: Sequence[str]) -> Run:
+    """Return a root of one of these agents or flows. Raises `unknown_run` for any other run, and for a trial."""
+    run = await engine.database.read(views.run_alone, run_id, Links())
+    if run.parent_id or run.trial or run.name not in names:
+        raise run_state.unknown_run(run_id)
+    return run
+
+
+async def definition_of(engine: Engine, run: RunRow) -> Definition:
+    return await engine.database.read(runs.definition_of, run)
+
+
+async def flow_with_step_counts(
+    engine: Engine, run: RunRow
+) -> tuple[FlowDefinition, list[tuple[str, StepStatus, int]]]:
+    """Return the run's flow, and how many items or rounds have each of its steps in each status."""
+    return await engine.database.read(
+        lambda session: (runs.flow_of(session, run), step_views.count_by_name(session, run))
+    )
+
+
+async def newest_events(engine: Engine, run_ids: Sequence[str], kinds: Sequence[str], limit: int) -> list[Event]:
+    return await engine.database.read(events.newest_of, run_ids, kinds, limit)
+
+
+async def last_response(engine: Engine, run_id: str) -> Event | None:
+    """Return the event of the latest reply of the run's model, if it has replied."""
+    return await engine.database.read(events.latest, run_id, "model.responded")
+
+
+async def has_called_tools(engine: Engine, root_id: str) -> bool:
+    return await engine.database.read(repeats.has_called_tools, root_id)
+
+
+async def runs_for_user(engine: Engine, run_ids: Sequence[str]) -> list[OwnRun]:
+    """Return these runs as the role `user` sees them. Raises `unknown_run` for a callee or a trial."""
+    return await engine.database.read(own_runs.read, run_ids)
+
+
+async def require_run_for_user(engine: Engine, run_id: str) -> None:
+    """Raise `unknown_run` unless the role `user` may see this run."""
+    await engine.database.read(own_runs.require, run_id)
+
+
+async def require_file_for_user(engine: Engine, run_id: str, handle: str) -> None:
+    """Raise `unknown_file` unless the file was sent with the run, or is named in the run's answer."""
+    [run] = await runs_for_user(engine, [run_id])
+    sent = (await engine.database.read(run_state.read, run_id)).tree.files or []
+    if handle not in [*sent, *handles_in(str(run.output))]:
+        raise files.unknown_file(handle)
+
+
+async def uploaded_file(engine: Engine, upload_id: str) -> File:
+    return await engine.database.read(
+        lambda session: files.load(session, files.require_upload(session, upload_id).info)
+    )
+
+
+async def compared_cases(
+    engine: Engine, eval_id: str, after: int, limit: int, only_notable: bool
+) -> list[ComparedCase]:
+    """Return a page of an eval's cases. `only_notable` leaves out the cases that passed with an unchanged answer."""
+    return await engine.database.read(evals.cases, eval_id, after, limit, only_notable)
+
+
+async def rollout_checkpoints(engine: Engine, label: str) -> list[Checkpoint]:
+    return await engine.database.read(rollouts.checkpoints, label)

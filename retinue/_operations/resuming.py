@@ -1,0 +1,128 @@
+"""Resuming one root or many, and finding out beforehand which finished tool calls a resume may run again."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from retinue._engine.engine import Engine
+from retinue._operations.bulk import BulkAction, ManyRunsRequest, matching_runs
+from retinue._operations.imports import preload
+from retinue._operations.starting import launch
+from retinue._operations.waiting import wait_for_run
+from retinue_registry.common import limits
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.field_errors import parse
+from retinue_registry.definitions.budget import Budget
+from retinue_registry.definitions.references import CallableAgentReference
+from retinue_registry.records.approvals import Actor, as_actor
+from retinue_registry.records.base import Request
+from retinue_registry.records.runs import RepeatedCall, ResumeResult
+from retinue_registry.store.runs import resuming
+from retinue_registry.store.tree import run_state
+
+Version = int | Literal["latest"]
+
+_LONGEST_HOLD_SECONDS = 60  # After this, a resumed run no longer keeps the next one from starting.
+
+
+class _ResumeOptions(Request):
+    """The options that mean the same for one run and for many."""
+
+    from_step: str | None = Field(default=None, description="Runs this step of a flow, and all steps after it, again.")
+    failed_items: bool = Field(default=False, description="Runs the items that failed again, and the steps after them.")
+    budget: Budget | None = Field(default=None, description="New limits. What was spent stays spent.")
+
+
+class ResumeRequest(_ResumeOptions):
+    version: Version | None = Field(default=None, description="Moves a flow to this version.")
+
+
+class ResumeManyRequest(_ResumeOptions, ManyRunsRequest):
+    """Here `version` is a filter, so the version to move to is called `to_version`."""
+
+    to_version: Version | None = Field(default=None, description="Moves flows to this version.")
+    concurrency: int = Field(default=limits.RESUMES_AT_ONCE, description="How many of the new runs work at once.")
+
+    @field_validator("concurrency")
+    @classmethod
+    def _check_concurrency(cls, concurrency: int) -> int:
+        if not 1 <= concurrency <= limits.CONCURRENCY:
+            raise RetinueError("invalid_input", f"concurrency must be from 1 to {limits.CONCURRENCY}.")
+        return concurrency
+
+
+async def resume_run(engine: Engine, run_id: str, request: ResumeRequest, actor: Actor | str | None) -> str:
+    """Continue a root as a new run, and return the new run's id. A second resume returns the same id."""
+    actor = as_actor(actor)
+    old, changes = await _check(engine, run_id, request)
+    if old.tree.resumed_as is None:
+        await engine.client()
+    await preload("retinue_activities.flows.resumes")
+    from retinue_activities.flows.resumes import create_resume
+
+    return await launch(engine, await engine.database.write(create_resume, run_id, changes, actor.name))
+
+
+async def resume_many(engine: Engine, request: ResumeManyRequest, actor: Actor | str | None) -> BulkAction:
+    """Find the runs that match, and return the action that resumes them.
+
+    Only `concurrency` of the new runs work at once, so that a provider which has just recovered is not flooded.
+    """
+    actor, working = as_actor(actor), set[asyncio.Task[None]]()
+    options = {name: getattr(request, name) for name in _ResumeOptions.model_fields}
+    request_for_each = ResumeRequest(version=request.to_version, **options)
+
+    async def hold_slot(run_id: str) -> None:
+        with suppress(RetinueError, TimeoutError):
+            await asyncio.wait_for(wait_for_run(engine, run_id, "paused"), _LONGEST_HOLD_SECONDS)
+
+    async def resume(run_id: str) -> ResumeResult:
+        if len(working) >= request.concurrency:
+            await asyncio.wait(working, return_when=asyncio.FIRST_COMPLETED)
+        new_id = await resume_run(engine, run_id, request_for_each, actor)
+        working.add(task := asyncio.create_task(hold_slot(new_id)))
+        task.add_done_callback(working.discard)
+        return ResumeResult(id=run_id, resumed_as=new_id)
+
+    return BulkAction(await matching_runs(engine, request), resume, request.dry_run, ResumeResult)
+
+
+async def repeated_calls(engine: Engine, run_id: str, request: ResumeRequest) -> list[RepeatedCall]:
+    """Return the finished tool calls that this resume may run again. Nothing is changed."""
+    old, changes = await _check(engine, run_id, request)
+    if old.tree.resumed_as:
+        return []
+    await preload("retinue_activities.trials.leftovers")
+    from retinue_activities.trials.leftovers import calls_under, leftovers_of
+
+    catalog, read = engine.registry.catalog_under(old.tree.label_versions), engine.database.read
+    calls, unfinished = await read(leftovers_of, old.run, changes)
+    for child, reference in unfinished:
+        if (found := await catalog.find(reference)) is None:
+            continue
+        if await read(resuming.is_same_version, child, found):
+            more, below = await read(leftovers_of, child, resuming.Changes(Budget(), None, None, request.failed_items))
+            calls += more
+            unfinished += below
+        else:
+            now = f"is now {found}" if found.version != child.version else "has changed"
+            calls += await read(calls_under, child, f"'{child.name}' {now}, so it starts afresh.")
+    return calls
+
+
+async def _check(engine: Engine, run_id: str, request: ResumeRequest) -> tuple[run_state.RunState, resuming.Changes]:
+    await engine.best_effort(lambda executions: executions.reconcile(run_id))  # It may just have been terminated.
+    old, flow = await engine.database.read(resuming.check, run_id, request.from_step, request.failed_items), None
+    if old.run.kind != "flow" and (
+        request.version is not None or request.from_step is not None or request.failed_items
+    ):
+        message = "An agent's run resumes on its own definition, and has no items. Give no version or step."
+        raise RetinueError("not_resumable", message)
+    if old.tree.resumed_as is None and request.version is not None:
+        wanted = {"name": old.run.name, "version": None if request.version == "latest" else request.version}
+        flow = await engine.installation.runnable(parse(CallableAgentReference, wanted), old.tree.label_versions)
+        if flow.definition.kind != "flow":
+            raise RetinueError("wrong_kind", f"'{flow.name}' is no longer a flow. Resume without a version.")
+    return old, resuming.Changes(request.budget or Budget(), flow, request.from_step, request.failed_items)

@@ -1,0 +1,118 @@
+"""Starting a root run: check the request, record the run, then start its workflow."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from retinue._engine.engine import Engine, temporal_errors
+from retinue_activities.app.start_requests import StartRequest, check_id
+from retinue_activities.runs import repeated_starts
+from retinue_registry.common import json_values
+from retinue_registry.common.errors import RetinueError
+from retinue_registry.common.names import new_run_id
+from retinue_registry.definitions.budget import Budget
+from retinue_registry.records.transcripts import EarlierMessage
+from retinue_registry.store.content import messages
+from retinue_registry.store.runs import repeats, runs
+from retinue_registry.store.runs.repeats import ClientAttempt
+from retinue_registry.store.sql import digests, scopes
+from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.tree import run_state
+
+
+async def start_run(engine: Engine, request: StartRequest, started_by: str) -> str:
+    """Start the run that the request asks for, unless it exists, and return its id."""
+    return await launch(engine, *await record_run(engine, request, started_by))
+
+
+async def record_run(
+    engine: Engine,
+    request: StartRequest,
+    started_by: str,
+    *,
+    attempt: ClientAttempt | None = None,
+    strict: bool = False,
+) -> tuple[RunRow, Budget | None]:
+    """Insert the run that the request asks for, or find the run that the request repeats.
+
+    Args:
+        attempt: Identifies the request of a client that retries without an id.
+        strict: A run with the request's id must also have its pinned version and its output schema.
+
+    Returns:
+        The arguments for `launch`: the run's row, and its budget if that is known without another read.
+    """
+    name, run_id, database = request.reference.name, request.id, engine.database
+    if run_id is not None:
+        check_id(run_id, "run")
+    scopes.check_owner(request.tenant, request.user)
+    if run_id is not None and scopes.current():
+        await _refuse_others_workflow(engine, run_id)
+    try:
+        root = await _plan(engine, run_id or new_run_id(name, secrets.token_hex(6)), request, started_by)
+    except RetinueError:  # A run that exists is returned, whatever has become of its agent.
+        if run_id is None or (run := await database.read(runs.find, run_id)) is None:
+            raise
+        budget = None
+    else:
+        run = await database.write(repeated_starts.find_or_create, root, attempt)
+        budget = root.budget if run.id == root.id else None
+    if run_id is not None:
+        await database.read(repeated_starts.require_same_request, run_id, request, strict)
+    return run, budget
+
+
+async def launch(engine: Engine, run: RunRow, budget: Budget | None = None) -> str:
+    """Start the workflow of a recorded run, unless it has started, and return the run's id."""
+    if run.started_at is None and run.outcome is None:
+        budget = budget or (await engine.database.read(run_state.read, run.id)).tree.budget
+        with temporal_errors(f"The run '{run.id}' is recorded, and a worker will start it."):
+            await (await engine.executions()).start(run, budget)
+    return run.id
+
+
+async def id_for_key(engine: Engine, tenant: str | None, sender: str, key: str) -> str:
+    """Return the run id that stands for an idempotency key. Two senders with the same key get different ids."""
+    return f"chat-{await engine.database.read(digests.of, _fingerprint(tenant, sender, key))}"
+
+
+def client_attempt(request: StartRequest, sender: str, is_retry: bool) -> ClientAttempt:
+    """Return what identifies a request that has no id, so that its retry can be recognized."""
+    return ClientAttempt(_fingerprint(request.tenant, sender, request.model_dump_json(exclude={"stream"})), is_retry)
+
+
+async def note_unanswered(engine: Engine, run_id: str) -> None:
+    """Record that the client never got this run's answer, so that its next equal request gets the same run."""
+    await engine.database.write(repeats.note_unanswered, run_id)
+
+
+def _fingerprint(tenant: str | None, sender: str, text: str) -> str:
+    return hashlib.sha256(json_values.dumps([tenant, sender, text]).encode()).hexdigest()
+
+
+async def _refuse_others_workflow(engine: Engine, run_id: str) -> None:
+    """A row owns the workflow with its id, so a tenant must not get one for a workflow that is someone else's."""
+    with temporal_errors():
+        is_taken = await (await engine.executions()).has_workflow(run_id)
+    if is_taken and await engine.database.read(runs.find, run_id) is None:
+        raise runs.id_in_use(run_id)
+
+
+async def _plan(engine: Engine, run_id: str, request: StartRequest, started_by: str) -> runs.NewRoot:
+    root = await engine.installation.plan_root(run_id, request, engine.settings.task_queue, started_by)
+    # Whatever can be found wrong beforehand is, so that a refused start leaves nothing behind.
+    await engine.client()
+    if engine.owns_server and root.agent.definition.kind == "agent":
+        await engine.installation.providers.model(root.agent.definition.model, root.agent.name)
+    if request.history and root.agent.definition.kind == "flow":
+        raise RetinueError("invalid_input", "A flow has no history. Leave it out, or run an agent.")
+    history = await asyncio.to_thread(_bodies_of, request.history) if request.history else ()
+    return replace(root, streams=request.stream, history=history)
+
+
+def _bodies_of(history: Sequence[EarlierMessage]) -> list[messages.Body]:
+    from retinue_activities.transcripts import given_history  # This takes a second, so callers use a thread.
+
+    return given_history.bodies(history)

@@ -1,0 +1,155 @@
+"""Waiting for the record to change, and saying why it does not."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+from temporalio.client import Client, WorkflowHistoryEventFilterType
+from temporalio.service import RPCError
+
+from retinue._engine.engine import Engine
+from retinue_activities.runtime.log import logger
+from retinue_activities.runtime.monitor import Condition, Subscription
+from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
+from retinue_registry.records.runs import Run, RunStatus
+from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.tree import run_state, views
+from retinue_registry.store.tree.snapshots import RunSnapshot
+
+T = TypeVar("T")
+_Awaited = Literal["run", "eval"]
+
+_RETRY_SECONDS = 0.5
+_WORKER_CHECK_SECONDS = 5
+_REPEAT_WARNING_SECONDS = 60
+
+
+class _WorkerWatch:
+    """Says why a process's runs do not advance. One question, and one warning, serve all of its waiters."""
+
+    def __init__(self) -> None:
+        self._ask_at = 0.0
+        self._warn_at: dict[str, float] = {}
+
+    async def check(self, engine: Engine, run_id: str) -> None:
+        if time.monotonic() < self._ask_at:
+            return
+        self._ask_at = time.monotonic() + _WORKER_CHECK_SECONDS
+        if problem := await self._problem(engine, run_id):
+            self.warn(problem, "run", run_id)
+
+    def warn(self, problem: str, kind: _Awaited, id: str) -> None:
+        if self._warn_at.get(problem, 0) <= time.monotonic():
+            self._warn_at[problem] = time.monotonic() + _REPEAT_WARNING_SECONDS
+            logger.warning("%s The %s '%s' waits until then.", problem, kind, id)
+
+    async def _problem(self, engine: Engine, run_id: str) -> str | None:
+        try:
+            if not await engine.has_worker():
+                return engine.no_worker_advice
+            run = await engine.database.read(views.require, run_id)
+        except RetinueError as error:
+            return error.message
+        if run.started_at is None:
+            # Temporal lists a worker for a while after it has stopped.
+            queue = engine.settings.task_queue
+            return f"The workers of the queue '{queue}' are busy, or have stopped. If this lasts, start one."
+        return None
+
+
+_worker_watches = WeakKeyDictionary[Engine, _WorkerWatch]()
+
+
+def _watch_of(engine: Engine) -> _WorkerWatch:
+    return _worker_watches.setdefault(engine, _WorkerWatch())
+
+
+async def through_outages(engine: Engine, kind: _Awaited, id: str, read: Callable[[], Awaitable[T]]) -> T:
+    """Wait out an outage of the database. No wait mends a wrong URL or a missing key, so those are raised."""
+    while True:
+        try:
+            return await read()
+        except DatabaseUnavailable as error:
+            if error.code != "database_unavailable" or not engine.database.has_answered:
+                raise
+            _watch_of(engine).warn(error.message, kind, id)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+class Waiter:
+    """Sleeps until the process's monitor sees a change, or Temporal says that the run's workflow has closed."""
+
+    def __init__(self, engine: Engine, run_id: str, record: Subscription) -> None:
+        self._engine = engine
+        self._run_id = run_id
+        self._record = record
+        self._closed: asyncio.Task[None] | None = None
+        self._check_worker_at = None if engine.owns_server else time.monotonic() + _WORKER_CHECK_SECONDS
+
+    async def until(self, condition: Condition) -> None:
+        """Return once the record is worth reading again. The run is one that the last read found open."""
+        executions = await self._engine.executions()
+        if self._closed and self._closed.done():
+            # The workflow is gone and the record does not show it. An outage is waited out.
+            with suppress(RPCError, DatabaseUnavailable):
+                await executions.reconcile(self._run_id)
+            self._closed = None
+            await asyncio.wait([self._record.when(condition)], timeout=_RETRY_SECONDS)
+            return
+        self._closed = self._closed or asyncio.create_task(self._until_closed(executions.client))
+        changes = [self._closed, self._record.when(condition)]
+        while not any(change.done() for change in changes):
+            timeout = self._check_worker_at and self._check_worker_at - time.monotonic()
+            await asyncio.wait(changes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if self._check_worker_at and self._check_worker_at <= time.monotonic():
+                self._check_worker_at = time.monotonic() + _WORKER_CHECK_SECONDS
+                await _watch_of(self._engine).check(self._engine, self._run_id)
+
+    def close(self) -> None:
+        if self._closed:
+            self._closed.cancel()
+
+    async def _until_closed(self, client: Client) -> None:
+        # Not `result()`, which would decode a payload that another client's codec may have encoded.
+        closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
+        with suppress(RPCError):
+            async for _ in client.get_workflow_handle(self._run_id).fetch_history_events(
+                wait_new_event=True, event_filter_type=closing
+            ):
+                pass
+
+
+@contextmanager
+def waiting_for(engine: Engine, run_id: str, *, follows_text: bool = False) -> Iterator[Waiter]:
+    with engine.installation.monitor.subscribe([run_id], follows_text=follows_text) as record:
+        waiter = Waiter(engine, run_id, record)
+        try:
+            yield waiter
+        finally:
+            waiter.close()
+
+
+async def wait_for_run(engine: Engine, run_id: str, until: Literal["ended", "paused"]) -> Run:
+    """Return the run once it has ended or, if `until` is "paused", once it waits for a person."""
+    if until not in ("ended", "paused"):
+        raise RetinueError("invalid_input", "until must be 'ended' or 'paused'.")
+
+    def has_arrived(run: RunRow | RunSnapshot) -> bool:
+        return RunStatus(run.status).ended or (until == "paused" and run.status == RunStatus.AWAITING_APPROVAL)
+
+    async def read_if_arrived() -> Run | None:
+        return await engine.database.read(
+            lambda session: (
+                views.tree_under(session, state, engine.settings.links())
+                if has_arrived((state := run_state.read(session, run_id)).run)
+                else None
+            )
+        )
+
+    with waiting_for(engine, run_id) as waiter:
+        while (run := await through_outages(engine, "run", run_id, read_if_arrived)) is None:
+            await waiter.until(has_arrived)
+    return run
