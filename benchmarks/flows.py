@@ -14,7 +14,7 @@ async def events(_, server):
     for count in (100, 10_000):
         async with installation(server) as (client, worker):
             began, handle = time.perf_counter(), await client.start("payments", list(range(count)))
-            while not await client._engine.database.read(sent_events.is_at_rest, handle.id):
+            while not await client._engine.database.read(sent_events.is_only_waiting, handle.id):
                 await asyncio.sleep(0.2)
             parking = time.perf_counter() - began
             await asyncio.sleep(20)

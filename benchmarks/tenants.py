@@ -28,7 +28,7 @@ async def filters(_, server):
 
     def as_tenant(read):
         async def confined(app):
-            with scopes.confined_to(scopes.Scope("tenant-7")):
+            with scopes.confined_to(scopes.TenantScope("tenant-7")):
                 return await read(app)
 
         return confined

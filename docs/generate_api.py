@@ -20,7 +20,6 @@ MODULES = (retinue, retinue.workflow, retinue.testing, retinue.evals)
 PARTS_OF_APP = ("agents", "runs", "approvals", "labels", "rollouts", "evals", "events", "schedules", "quotas")
 # Members that Retinue's packages use among themselves, and so cannot begin with an underscore.
 INTERNAL = {
-    "app.agents": ("catalog", "catalog_under"),
     "retinue.AgentGraphOptions": ("wait_limits", "over", "limits_above"),
     "retinue.AgentVersion": ("origin", "kind_in_words"),
     "retinue.Approval": ("step_key",),

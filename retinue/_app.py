@@ -100,7 +100,7 @@ class Retinue(AppClient, Registration):
         from retinue._engine.engine import Engine
         from retinue._engine.settings import load_settings
         from retinue_activities.app.installation import Installation
-        from retinue_activities.runtime.handover import Handover
+        from retinue_activities.runtime.other_workers import OtherWorkers
         from retinue_registry.store.sql.database import Database
         from retinue_registry.store.sql.encryption import Cipher
         from retinue_registry.versioning.registry import Registry
@@ -121,7 +121,7 @@ class Retinue(AppClient, Registration):
             self._hooks,
             settings.links,
             self._telemetry,
-            Handover(self._missing_tool_wait if settings.temporal else timedelta()),
+            OtherWorkers(self._missing_tool_wait if settings.temporal else timedelta()),
             self._evaluators,
             **self._kit_options,
         )

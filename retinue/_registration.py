@@ -107,9 +107,9 @@ class Registration:
                 "read_only": read_only,
             }
             if is_for_pydantic_ai(body):
-                from retinue_activities.tools.pydantic_ai_tools import adapted
+                from retinue_activities.tools.pydantic_ai_tools import adapt_tool
 
-                self._tools.add(adapted(body, name, **options))
+                self._tools.add(adapt_tool(body, name, **options))
             else:
                 self._tools.add(Tool(body, name or name_of(body), **options))
             return body

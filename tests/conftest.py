@@ -113,7 +113,10 @@ def clock(monkeypatch):
 @pytest.fixture(scope="session")
 def temporal(tmp_path_factory):
     """The address of a real server. It suggests continuing as new early, so that tests can get there."""
-    config = {"limit.historyCount.suggestContinueAsNew": 200}
+    config = {
+        "limit.historyCount.suggestContinueAsNew": 200,
+        "history.transferProcessorUpdateAckInterval": "1s",  # Deleting a workflow waits for this interval.
+    }
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     starting = stack.enter_async_context(embedded_server(tmp_path_factory.mktemp("temporal"), config=config))
     yield loop.run_until_complete(starting).address

@@ -47,7 +47,7 @@ WAKE = "look_again"
 FLOW_WORKFLOW = "RetinueFlow"
 EVAL_WORKFLOW = "RetinueEval"
 WORKFLOW_OF = {"agent": AGENT_WORKFLOW, "flow": FLOW_WORKFLOW}
-HALT = "retinue.halt"
+STOP_RUN_MARKER = "retinue.halt"
 """Marks an activity failure that stops the run. It is the failure's first detail, and the `Outcome` is the second."""
 UNCONFIRMED = "work_unconfirmed"
 """The failure type of a local activity that gave up waiting for its work to stop."""

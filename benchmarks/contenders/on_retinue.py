@@ -7,8 +7,8 @@ from benchmarks import setups, workloads
 from benchmarks.function_model import instant_model
 from retinue import AgentDefinition, Retinue
 from retinue_activities.app.installation import Installation
+from retinue_activities.model.prompt_and_tools import PromptAndTools
 from retinue_activities.model.sent_requests import Envelope
-from retinue_activities.model.tool_offer import ToolOffer
 from retinue_registry.store.tree.samples import TreeLabels
 
 
@@ -26,7 +26,7 @@ def app_at(place):
     if setups.current.without == "labels":
         Installation._labels_for = no_labels
     if setups.current.without == "requests":
-        ToolOffer.as_json, Envelope.fingerprint = lambda offer: {}, None
+        PromptAndTools.as_json, Envelope.fingerprint = lambda offer: {}, None
     app = Retinue(temporal=place.address, database_url=place.database_url, task_queue=place.task_queue)
     app.add_provider("instant", lambda name: instant_model())
     app.tool(fetch)

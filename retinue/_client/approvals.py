@@ -122,7 +122,7 @@ class Approvals:
         """All standing rules, oldest first; or a page of them, by id. `after` is the last id of the previous page."""
         check_page_size(limit)
         check_length(FILTER_CHARACTERS, after=after)
-        return await self._database.read(rules.in_force, after, limit)
+        return await self._database.read(rules.page, after, limit)
 
     async def revoke(self, rule_id: str, *, by: Actor | str | None = None) -> StandingRule:
         """End a standing rule, so that such calls ask again."""

@@ -42,7 +42,7 @@ class Quotas:
         check_page_size(limit)
         check_length(FILTER_CHARACTERS, after=after)
         build_request(UsageQuery, {"tenant": tenant})
-        scope = scopes.current() or (None if tenant is None else scopes.Scope(tenant))
+        scope = scopes.current() or (None if tenant is None else scopes.TenantScope(tenant))
         if scope and tenant not in (None, scope.tenant):
             return []
         with scopes.confined_to(scope):

@@ -152,7 +152,7 @@ async def _check(installation: Installation) -> None:
     installation.providers.check_limits()
     compiler = installation.compiler
     agents = [AgentVersion(definition=definition, source=CODE) for definition in compiler.code_agents.values()]
-    report = await Validator(compiler, installation.agents.catalog).check(agents)
+    report = await Validator(compiler, installation.registry.catalog).check(agents)
     if report.errors:
         raise CompilationError(report.errors)
     for warning in report.warnings:

@@ -13,7 +13,7 @@ from retinue._http.common.refusals import error_response, for_caller, status_of
 from retinue._http.console.pages import page
 from retinue._http.console.sign_in import to_sign_in
 from retinue_registry.common.errors import Finding, QuotaExceeded, RetinueError
-from retinue_registry.common.field_errors import MOST_FINDINGS, left_out, own_message, path_of
+from retinue_registry.common.field_errors import MOST_FINDINGS, more_problems_finding, path_of, validator_message
 from retinue_registry.common.system import now
 
 
@@ -29,9 +29,10 @@ def handle_errors(asgi: FastAPI) -> None:
     async def malformed(request: Request, error: RequestValidationError) -> Response:
         shown = error.errors()[:MOST_FINDINGS]
         findings = [
-            Finding("invalid_field", own_message(one) or f"{one['msg']}.", path_of(one["loc"][1:])) for one in shown
+            Finding("invalid_field", validator_message(one) or f"{one['msg']}.", path_of(one["loc"][1:]))
+            for one in shown
         ]
-        findings += left_out(len(error.errors()))
+        findings += more_problems_finding(len(error.errors()))
         if isinstance(error.body, bytes | str):
             findings = [Finding("invalid_field", "The body must be valid JSON, with `Content-Type: application/json`.")]
         return _respond(request, findings, 422)

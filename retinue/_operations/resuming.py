@@ -94,21 +94,23 @@ async def repeated_calls(engine: Engine, run_id: str, request: ResumeRequest) ->
     old, changes = await _check(engine, run_id, request)
     if old.tree.resumed_as:
         return []
-    await preload("retinue_activities.trials.leftovers")
-    from retinue_activities.trials.leftovers import calls_under, leftovers_of
+    await preload("retinue_activities.trials.repeated_work")
+    from retinue_activities.trials.repeated_work import find_repeated_work, repeated_calls_under
 
     catalog, read = engine.registry.catalog_under(old.tree.label_versions), engine.database.read
-    calls, unfinished = await read(leftovers_of, old.run, changes)
+    calls, unfinished = await read(find_repeated_work, old.run, changes)
     for child, reference in unfinished:
         if (found := await catalog.find(reference)) is None:
             continue
         if await read(resuming.is_same_version, child, found):
-            more, below = await read(leftovers_of, child, resuming.Changes(Budget(), None, None, request.failed_items))
+            more, below = await read(
+                find_repeated_work, child, resuming.Changes(Budget(), None, None, request.failed_items)
+            )
             calls += more
             unfinished += below
         else:
             now = f"is now {found}" if found.version != child.version else "has changed"
-            calls += await read(calls_under, child, f"'{child.name}' {now}, so it starts afresh.")
+            calls += await read(repeated_calls_under, child, f"'{child.name}' {now}, so it starts afresh.")
     return calls
 
 

@@ -83,9 +83,9 @@ def client_attempt(request: StartRequest, sender: str, is_retry: bool) -> Client
     return ClientAttempt(_fingerprint(request.tenant, sender, request.model_dump_json(exclude={"stream"})), is_retry)
 
 
-async def note_unanswered(engine: Engine, run_id: str) -> None:
+async def mark_unanswered(engine: Engine, run_id: str) -> None:
     """Record that the client never got this run's answer, so that its next equal request gets the same run."""
-    await engine.database.write(repeats.note_unanswered, run_id)
+    await engine.database.write(repeats.mark_unanswered, run_id)
 
 
 def _fingerprint(tenant: str | None, sender: str, text: str) -> str:

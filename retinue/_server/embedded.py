@@ -173,12 +173,15 @@ def _free_port(port: int, option: str) -> int:
 
 def listen(host: str, port: int, option: str) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         # A failed name lookup has a negative errno, which `os.strerror` does not know.
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         message = f"Cannot use port {port} on {host}: {cause}. Free it, or choose another with {option}."
         raise RetinueError("port_in_use", message) from None
+    # Connections inherit this option. Without it, each response on a kept-alive connection waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 async def _becomes_ready(server: OwnServer) -> bool:

@@ -136,7 +136,7 @@ class TestKit:
         paused = asyncio.create_task(handle.result(until="paused"))
         try:
             while not (await asyncio.wait([paused], timeout=_POLL_SECONDS))[0]:
-                if await self.app._engine.database.read(sent_events.is_at_rest, handle.id):
+                if await self.app._engine.database.read(sent_events.is_only_waiting, handle.id):
                     return await handle.show()
             return paused.result()
         finally:

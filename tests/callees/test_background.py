@@ -4,7 +4,7 @@ import json
 import pytest
 
 from retinue.testing import call
-from retinue_workflows import scope
+from retinue_workflows import supervisor
 from tests.support.provider import TOKENS, hang
 from tests.support.scripts import heard, held, report, start, task, unwrap
 from tests.support.waiting import eventually
@@ -70,7 +70,7 @@ async def test_tasks_count_from_1_and_can_be_awaited_read_listed_and_cleared(wor
 
 
 async def test_more_starts_than_one_activity_admits_keep_their_order_and_a_later_call_sees_them(world, monkeypatch):
-    monkeypatch.setattr(scope, "_LARGEST_BATCH", 2)
+    monkeypatch.setattr(supervisor, "_LARGEST_BATCH", 2)
     await world.agent("callee", "done")
     starts = [start("callee", str(number)) for number in range(5)]
     await world.agent("caller", [*starts, task("get_all_tasks")], report, callable_agents=["callee"])

@@ -4,7 +4,7 @@ import pytest
 from cryptography.fernet import Fernet
 
 from retinue.testing import call
-from retinue_workflows import scope
+from retinue_workflows import supervisor
 from tests.support.refusals import refused
 from tests.support.scripts import heard, report, task
 from tests.support.steps import each
@@ -23,8 +23,8 @@ async def test_a_turn_of_500_calls_with_the_widest_texts_fits_temporals_payloads
 
 
 async def test_a_wide_turn_starts_its_children_a_few_at_a_time(world, mode, monkeypatch):
-    assert scope._STARTS_AT_ONCE == 32
-    monkeypatch.setattr(scope, "_STARTS_AT_ONCE", 2)
+    assert supervisor._STARTS_AT_ONCE == 32
+    monkeypatch.setattr(supervisor, "_STARTS_AT_ONCE", 2)
     await world.agent("callee", "done")
     await world.caller("a", "callee", mode=mode, times=3)
     run = await world.run("a")

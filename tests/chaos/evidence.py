@@ -87,7 +87,7 @@ async def gather(evidence, app):
     evidence.approvals = {found.id: found for found in await app.approvals.list(status=None, limit=10_000)}
     evidence.usage, evidence.quotas = await app.usage(by="user"), await app.quotas.list()
     for tenant in filter(None, workload.TENANTS):
-        with scopes.confined_to(scopes.Scope(tenant)):
+        with scopes.confined_to(scopes.TenantScope(tenant)):
             evidence.listed[tenant] = {run.id for run in await app.runs.list(limit=10_000, children=False)}
 
     give_up_at = time.monotonic() + 30  # A workflow closes a moment after its row does.

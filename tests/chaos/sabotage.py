@@ -63,7 +63,7 @@ def break_workers():
 
         return patch
 
-    @wrap(runs, "settle", "Temporal and SQL agree")
+    @wrap(runs, "record_outcome", "Temporal and SQL agree")
     def record_another_status(settle, victim, session, run_id, outcome):
         run = settle(session, run_id, outcome)
         if run.id == victim:
@@ -110,7 +110,7 @@ def break_workers():
     def forget_what_was_taken(take, victim, wait, event, first_run_id):
         take(wait, event, wait.run.id if first_run_id == victim else first_run_id)
 
-    @wrap(Attachments, "_why_never", "no file is lost")
+    @wrap(Attachments, "_why_unsendable", "no file is lost")
     def leave_out(why_never, victim, attachments, info):
         return "sabotage" if info.handle == file_of(victim).handle else why_never(attachments, info)
 

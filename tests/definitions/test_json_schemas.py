@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field, NaiveDatetime
 
 from retinue_registry.common import bounded_process, json_schemas
-from retinue_registry.common.json_schemas import as_typed, mismatch, schema_problem
+from retinue_registry.common.json_schemas import mismatch, parse_typed_text, schema_problem
 
 TUPLE = {"items": [{"type": "string"}], "additionalItems": False}
 POSITIVE = {"minimum": 0, "exclusiveMinimum": True}
@@ -174,7 +174,7 @@ def test_a_file_is_never_read(tmp_path):
 
 
 def test_typed_text_is_json_only_where_that_fits():
-    assert [as_typed("5", {"type": kind}) for kind in ("integer", "string")] == [5, "5"]
+    assert [parse_typed_text("5", {"type": kind}) for kind in ("integer", "string")] == [5, "5"]
 
 
 def test_importing_retinue_loads_no_schema_library():

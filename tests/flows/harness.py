@@ -17,7 +17,7 @@ from retinue import Budget, FlowDefinition
 from retinue_activities import wire
 from retinue_activities.callees.activities import ChildActivities
 from retinue_activities.flows.activities import FlowActivities
-from retinue_activities.flows.leaves import record_finished_steps
+from retinue_activities.flows.work_steps import record_finished_steps
 from retinue_activities.runs.activities import LifecycleActivities
 from retinue_activities.tool_calls.activities import ToolActivities
 from retinue_registry.common.system import now
@@ -187,11 +187,13 @@ class FlowHarness:
         else:
             await self._open_run(child.run_id)
             answer = self._answers[child.agent.name](await self._database.read(texts.get, launch.work.input))
-            await self._database.write(runs.settle, child.run_id, Outcome(status=RunStatus.COMPLETED, output=answer))
+            await self._database.write(
+                runs.record_outcome, child.run_id, Outcome(status=RunStatus.COMPLETED, output=answer)
+            )
             _finish(flow, launch)
 
     async def _close(self, flow, outcome):
-        await self._database.write(runs.settle, flow.id, outcome)
+        await self._database.write(runs.record_outcome, flow.id, outcome)
         del self._open[flow.id]
         if flow.caller:
             _finish(*flow.caller)

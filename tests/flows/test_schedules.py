@@ -11,7 +11,7 @@ from retinue_activities.runs.scheduled import start_scheduled
 from retinue_activities.upkeep import schedule_sync
 from retinue_activities.upkeep.schedule_sync import describe, sync_schedules
 from retinue_registry.common.system import now
-from retinue_registry.common.times import spelt_out
+from retinue_registry.common.times import format_long_time
 from retinue_registry.store import schedules
 from tests.flows.harness import as_activity
 from tests.support.dumps import dump
@@ -201,7 +201,7 @@ def test_a_nightly_job_runs_once_on_the_days_when_the_clocks_change():
     nightly = ScheduleDefinition(name="a", run="f", cron="0 2 * * *", timezone="europe/oslo")
     assert nightly.in_words == "At 02:00 every day, Europe/Oslo"
     days = [nightly.times(datetime(2027, *day, 12, tzinfo=UTC)) for day in [(3, 27), (10, 30)]]
-    assert [[spelt_out(next(times)) for _ in range(2)] for times in days] == [
+    assert [[format_long_time(next(times)) for _ in range(2)] for times in days] == [
         ["Sunday 28 March 2027, 03:00 CEST", "Monday 29 March 2027, 02:00 CEST"],
         ["Sunday 31 October 2027, 02:00 CEST", "Monday 1 November 2027, 02:00 CET"],
     ]

@@ -254,7 +254,7 @@ async def test_on_a_worker_items_give_up_their_slots_while_a_call_waits_for_appr
         await asyncio.gather(*(world.app.approvals.approve(approval.id) for approval in approvals))
 
     first = await world.pending(handle, 6)
-    await eventually(lambda: world.app._engine.database.read(sent_events.is_at_rest, handle.id))
+    await eventually(lambda: world.app._engine.database.read(sent_events.is_only_waiting, handle.id))
     assert len(published) == 6
     await approve(first)
     await eventually(lambda: len(published) == 8)
@@ -314,7 +314,7 @@ async def test_items_that_have_no_room_beside_waiting_sub_flows_use_no_time(worl
     await world.flow("f", each("all", [1, 2, 3], {"name": "call", "flow": "sub"}, max_waiting=100))
     handle = await world.start("f")
     await world.waiting(2)
-    await eventually(lambda: world.app._engine.database.read(sent_events.is_at_rest, handle.id))
+    await eventually(lambda: world.app._engine.database.read(sent_events.is_only_waiting, handle.id))
     await world.app.events.send("paid", "first")
     await world.app.events.send("paid", "second")
     assert (await handle.result()).output == ["first", "first", "second"]

@@ -14,8 +14,8 @@ class Tools:
         app.add_mcp_server("s", **options)
         self.registry = app._tools
 
-    async def offered(self):
-        return await self.registry.offered(["s.*"])
+    async def tools_for_model(self):
+        return await self.registry.tools_for_model(["s.*"])
 
     async def call(self, name="reply", /, **args):
         return await (await self.registry.current_tool(f"s.{name}")).function(**args)

@@ -51,7 +51,7 @@ async def test_a_run_sends_a_call_again_only_if_its_outcome_is_unknown(world, se
 @pytest.mark.parametrize("status", [404, 400])
 async def test_calls_that_find_their_session_expired_run_once_in_one_new_session(connect, server, status):
     tools, server.expired_status = connect(), status
-    await tools.offered()
+    await tools.tools_for_model()
     server.sessions.clear()
     assert await asyncio.gather(*(tools.call(result=text(word)) for word in "abc")) == ["a", "b", "c"]
     assert (len(server.calls), server.received["initialize"]) == (3, 2)

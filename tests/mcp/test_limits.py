@@ -39,13 +39,13 @@ async def test_a_process_whose_line_never_ends_is_stopped_and_started_again(conn
 
 async def test_a_list_of_tools_ends_at_the_limit(connect, server, caplog):
     server.pages = [[{**REPLY, "name": f"t{page}_{n}"} for n in range(600)] for page in range(5)]
-    assert (len(await connect().offered()), server.received["tools/list"]) == (MCP_TOOLS, 2)
+    assert (len(await connect().tools_for_model()), server.received["tools/list"]) == (MCP_TOOLS, 2)
     assert "'number 1001'. This tool and all later ones are left out" in caplog.text
 
 
 async def test_a_list_of_large_pages_ends_at_the_size_limit(connect, server, caplog):
     server.pages = [[{**REPLY, "name": f"t{page}", "title": "x" * 6 * MIB}] for page in range(5)]
-    assert list(await connect().offered()) == ["s_t0", "s_t1"]
+    assert list(await connect().tools_for_model()) == ["s_t0", "s_t1"]
     assert "'number 3'. This tool and all later ones are left out" in caplog.text
 
 
@@ -61,7 +61,7 @@ async def test_a_tool_that_is_too_large_is_left_out_or_cut_down(connect, server,
             {**REPLY, "outputSchema": large},
         ]
     ]
-    offered = await connect().offered()
+    offered = await connect().tools_for_model()
     assert (list(offered), len(offered["s_wordy"].definition.description)) == (["s_wordy", "s_reply"], 32_000)
     for name in ("number 1", "large", "doubling", "wordy", "reply"):
         assert f"has a faulty tool, '{name}'" in caplog.text

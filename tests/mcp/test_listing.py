@@ -25,7 +25,7 @@ def listings_never_age(monkeypatch):
 async def test_tools_are_listed_once_and_again_when_they_change_or_one_is_missing(connect, server):
     tools = connect("sse")
     await asyncio.gather(*(tools.call() for _ in range(5)))
-    await tools.offered()
+    await tools.tools_for_model()
     await tools.call()
     assert server.received["tools/list"] == 1
 
@@ -35,7 +35,7 @@ async def test_tools_are_listed_once_and_again_when_they_change_or_one_is_missin
     await tools.call(notify=CHANGED)
 
     async def has_changed():
-        return list(await tools.offered()) == ["s_announced"]
+        return list(await tools.tools_for_model()) == ["s_announced"]
 
     await eventually(has_changed)
     assert await tools.outcome() == "NotStarted: The MCP server 's' has no tool named 'reply' now."
@@ -47,12 +47,12 @@ async def test_a_throttled_listing_costs_neither_the_tools_nor_a_running_call(co
     running = asyncio.create_task(tools.call(hold=True, result=text("held")))
     await eventually(lambda: server.calls)
     server.refusals = {"tools/list": 429}
-    await tools.offered()
+    await tools.tools_for_model()
     await eventually(lambda: "HTTP 429" in caplog.text)
 
     server.release.set()
     assert (await running, await tools.call(result=text("next"))) == ("held", "next")
-    assert (list(await tools.offered()), server.received["initialize"]) == (["s_reply"], 1)
+    assert (list(await tools.tools_for_model()), server.received["initialize"]) == (["s_reply"], 1)
 
 
 async def test_a_faulty_tool_costs_only_itself_and_is_warned_of_once(world, server, caplog):
@@ -114,7 +114,7 @@ async def test_good_arguments_pass_and_bad_ones_do_not_however_the_schema_is_wri
         ({"type": "object", "properties": []}, {"a": 1}, []),
     ]
     server.pages = [[taking(f"t{number}", schema) for number, (schema, _, _) in enumerate(cases)]]
-    offered = await connect().offered()
+    offered = await connect().tools_for_model()
     for tool, (_, good, bad) in zip(offered.values(), cases, strict=True):
         assert tool.parse(json.dumps({"p": good})) == {"p": good}
         for args in ({"p": bad}, [good]):

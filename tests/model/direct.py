@@ -14,8 +14,8 @@ from temporalio.testing import ActivityEnvironment
 
 from retinue import AgentDefinition, Retinue
 from retinue._client.files import upload_files
-from retinue._client.start import StartRequest
 from retinue_activities import wire
+from retinue_activities.app.start_requests import StartRequest
 from retinue_activities.model.activities import ModelActivities
 from retinue_activities.transcripts import given_history
 from retinue_registry.records.runs import Outcome
@@ -56,7 +56,7 @@ class DirectRunner:
         root = await self.app._engine.installation.plan_root(run_id, request, "no-queue", "test")
         root = replace(root, streams=stream, history=given_history.bodies(request.history))
         await self._database.write(runs.create_root, root)
-        await self._database.write(runs.settle, run_id, await self._take_turns(run_id))
+        await self._database.write(runs.record_outcome, run_id, await self._take_turns(run_id))
         return await self.app.runs.get(run_id).show()
 
     async def events(self, run, prefix=""):

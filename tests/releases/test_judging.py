@@ -7,10 +7,10 @@ from retinue_registry.records.runs import DEADLINE_PASSED
 from retinue_registry.store.releases import judging
 from retinue_registry.store.tree import samples
 from retinue_registry.versioning.releasing import Rollouts
-from tests.releases.stored_trees import COMPLETED, FAILED, store_tree
 from tests.support.refusals import refused
 from tests.support.resources import accounting_for_sql
 from tests.support.sources import agent
+from tests.support.stored_trees import COMPLETED, FAILED, store_tree
 
 pytestmark = pytest.mark.database
 

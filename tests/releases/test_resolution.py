@@ -45,7 +45,7 @@ def assert_callees_resolved(run, label):
 async def test_the_catalog_gives_a_references_version_and_its_description(app, reference, label, version):
     for number, saved_under in [(1, None), (2, None), (3, "next")]:
         await app.agents.apply([agent("leaf", description=f"v{number}")], label=saved_under)
-    catalog = app.agents.catalog_under(label and (await app.labels.get(label)).versions)
+    catalog = app._engine.installation.registry.catalog_under(label and (await app.labels.get(label)).versions)
     callee = CallableAgentReference.model_validate(reference)
 
     assert (await catalog.resolve_callee(callee)).version == version

@@ -22,7 +22,7 @@ async def app(app):
 
 
 async def pins(app):
-    everything = await app.agents.catalog.all()
+    everything = await app._engine.installation.registry.catalog.all()
     return {str(one): list(map(str, one.definition.references().values())) for one in everything}
 
 

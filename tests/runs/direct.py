@@ -103,7 +103,7 @@ class DirectRun:
         """Take a turn in which the model answers, complete the run, and return the answer."""
         answer = (await self.turn(*results)).answer
         assert answer is not None
-        await self._write(runs.settle, self.id, wire.Outcome(status="completed", output=answer))
+        await self._write(runs.record_outcome, self.id, wire.Outcome(status="completed", output=answer))
         return answer
 
     async def result_of(self, callee):
@@ -124,8 +124,8 @@ class DirectRun:
         try:
             return spec.result.model_validate(await environment.run(method, wire.plain(argument)))
         except ApplicationError as failure:
-            if list(failure.details[:1]) != [wire.HALT]:
+            if list(failure.details[:1]) != [wire.STOP_RUN_MARKER]:
                 raise
             outcome = wire.Outcome.model_validate(failure.details[1])
-        await self._write(runs.settle, self.id, outcome)
+        await self._write(runs.record_outcome, self.id, outcome)
         raise RunStopped(outcome)

@@ -16,7 +16,7 @@ from temporalio.worker import (
 from retinue import Retinue, ToolContext
 from retinue_activities import wire
 from retinue_registry.store.runs import runs
-from retinue_workflows import scope
+from retinue_workflows import supervisor
 from retinue_workflows.workflows import WORKFLOWS
 from tests.runs.workflow_state import wait_until_idle
 from tests.support.provider import fail, hang
@@ -62,7 +62,7 @@ async def test_stopping_a_root_cancels_everything_under_it(world, mode, stop):
 async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(make_world, mode, stop, monkeypatch):
     # The sweep over all open runs would find the children too, but among many runs only after minutes.
     monkeypatch.setattr("retinue_registry.store.runs.sweeps.open_runs", lambda *_: [])
-    monkeypatch.setattr(scope, "_STARTS_AT_ONCE", 1)
+    monkeypatch.setattr(supervisor, "_STARTS_AT_ONCE", 1)
     search = Mock(wraps=runs.open_descendants)
     monkeypatch.setattr(runs, "open_descendants", search)
     world = await make_world()  # The sweeper picks its queries when the worker starts, so the patches come first.

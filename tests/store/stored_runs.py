@@ -44,7 +44,7 @@ class StoredRuns:
         return await self.database.write(create)
 
     async def end(self, run, outcome=COMPLETED):
-        return await self.database.write(runs.settle, run.id, outcome)
+        return await self.database.write(runs.record_outcome, run.id, outcome)
 
     async def run(self, *arguments, outcome=COMPLETED, **options):
         """Start a root run and end it."""

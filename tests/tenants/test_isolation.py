@@ -213,7 +213,7 @@ async def give_data(world, **owner):
     await world.waiting()
     await world.app.quotas.set(tenant="globex", max_runs=1000)
     await world.app.quotas.set(tenant=owner["tenant"], user=owner["user"], max_runs=1000)
-    with scopes.confined_to(owner["tenant"] and scopes.Scope(owner["tenant"])):
+    with scopes.confined_to(owner["tenant"] and scopes.TenantScope(owner["tenant"])):
         tried = await world.app.eval("payer", from_runs=1)
     return Ids(
         tree.id,
@@ -332,6 +332,6 @@ async def test_in_a_scope_no_table_shows_another_owners_rows(desk):
         return {table for table in tables if session.connection().scalar(select(func.count()).select_from(table))}
 
     assert len(await desk.app._engine.database.read(with_rows)) > len(scopes.SHARED) + 10
-    for scope in (scopes.Scope("acme"), scopes.Scope("globex", "ann"), scopes.NOTHING):
+    for scope in (scopes.TenantScope("acme"), scopes.TenantScope("globex", "ann"), scopes.NOTHING):
         with scopes.confined_to(scope):
             assert await desk.app._engine.database.read(with_rows) == set(scopes.SHARED), scope

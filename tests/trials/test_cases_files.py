@@ -10,12 +10,12 @@ from pydantic_evals import Case, Dataset
 from pydantic_evals.evaluators import Contains, Evaluator
 
 from retinue import AgentDefinition, CompilationError, Retinue, RetinueError
-from retinue._client.cases import load
+from retinue._operations.cases import load
 from retinue.evals import MaxCost
 from retinue.testing import call
-from tests.releases.stored_trees import store_tree
 from tests.support.refusals import refused
 from tests.support.sources import agent
+from tests.support.stored_trees import store_tree
 
 BY_HAND = """\
 evaluators:

@@ -8,13 +8,13 @@ import pytest
 
 from retinue import FlowDefinition
 from retinue.testing import call
-from tests.releases.stored_trees import COMPLETED, store_tree
 from tests.support.dumps import OUTLIVE_PRUNING, dump
 from tests.support.processes import Cli
 from tests.support.provider import fail, hang
 from tests.support.refusals import refused
 from tests.support.scripts import report
 from tests.support.sources import agent
+from tests.support.stored_trees import COMPLETED, store_tree
 from tests.support.waiting import eventually
 
 

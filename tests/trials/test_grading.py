@@ -5,8 +5,8 @@ import pytest
 from retinue_activities.trials.grading import EndedTrial
 from retinue_registry.records.runs import Outcome
 from retinue_registry.records.trials import DIVERGED, Case
-from tests.releases.stored_trees import COMPLETED, FAILED, store_tree
 from tests.support.sources import agent
+from tests.support.stored_trees import COMPLETED, FAILED, store_tree
 
 pytestmark = pytest.mark.database
 

@@ -18,7 +18,7 @@ from retinue_activities.tool_calls.activities import ToolActivities
 from retinue_activities.tool_calls.screening import Screening
 from retinue_registry.records.approvals import Actor, Decision
 from retinue_registry.records.events import NewEvent
-from retinue_registry.records.runs import SETTLED
+from retinue_registry.records.runs import ALREADY_ENDED
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.runs import tool_calls
 from retinue_registry.store.sql.tables import ApprovalRow, RunRow
@@ -76,7 +76,7 @@ def repeat_first_task(monkeypatch, world):
 
     async def stop_and_close():
         activities = lifecycle.LifecycleActivities(world.app._engine.installation, None)
-        await activities.close_run(await activities.stop_run(wire.plain(SETTLED)))
+        await activities.close_run(await activities.stop_run(wire.plain(ALREADY_ENDED)))
 
     monkeypatch.setattr(lifecycle, "_open", remembered)
     return lambda: asyncio.create_task(stop_and_close(), context=contexts[0])
@@ -169,7 +169,7 @@ async def test_a_flow_that_waits_for_its_sub_flow_is_idle_again_after_the_advanc
     await world.flow("f", {"name": "call", "flow": "sub"})
     handle, database = await world.start("f"), world.app._engine.database
 
-    def is_at_rest(session):
+    def is_only_waiting(session):
         run = session.get_one(RunRow, handle.id)
         return run.is_idle and not run.wake_requested_at
 
@@ -177,9 +177,9 @@ async def test_a_flow_that_waits_for_its_sub_flow_is_idle_again_after_the_advanc
         repeat_first_advance(session)
         return session.get_one(RunRow, handle.id)
 
-    await eventually(lambda: database.read(is_at_rest))
+    await eventually(lambda: database.read(is_only_waiting))
     assert (await database.write(repeat)).wake_requested_at
-    await eventually(lambda: database.read(is_at_rest))
+    await eventually(lambda: database.read(is_only_waiting))
 
 
 async def test_the_workflow_task_leaves_the_background_tasks_of_a_completed_run_alone(world, repeat_first_task):

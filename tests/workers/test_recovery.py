@@ -10,7 +10,7 @@ from retinue import AgentVersion, Budget, FlowDefinition, Retinue
 from retinue._server.embedded import embedded_server
 from retinue.testing import call
 from retinue_activities import wire
-from retinue_activities.runtime import handover
+from retinue_activities.runtime import other_workers
 from retinue_registry.store.runs import runs
 from tests.support.provider import hang
 from tests.support.scripts import delegation, heard, report
@@ -20,7 +20,7 @@ from tests.support.world import World
 
 @pytest.fixture(autouse=True)
 def _quick_retries_on_other_workers(monkeypatch):
-    monkeypatch.setattr(handover, "_PAUSE", timedelta(milliseconds=100))
+    monkeypatch.setattr(other_workers, "_PAUSE", timedelta(milliseconds=100))
 
 
 async def deploy(world, local=False):

@@ -8,14 +8,16 @@ from temporalio import workflow
 from retinue_activities import wire
 from retinue_workflows.background_tasks import BackgroundTasks
 from retinue_workflows.child_calls import call_agent
-from retinue_workflows.scope import Scope, Stopped
+from retinue_workflows.supervisor import RunSupervisor, Stopped
 from retinue_workflows.tool_calls import call_tool
 
 # This timeout is only a safety net. The provider's client has its own timeout, and heartbeats detect a dead worker.
 _LONGEST_MODEL_CALL = timedelta(hours=12)
 
 
-async def run_agent(supervisor: Scope, plan: wire.Plan, progress: wire.Progress | None) -> wire.Outcome | wire.Progress:
+async def run_agent(
+    supervisor: RunSupervisor, plan: wire.Plan, progress: wire.Progress | None
+) -> wire.Outcome | wire.Progress:
     """Run an agent's turns. Return its outcome, or the progress with which the workflow must continue as new."""
     last_task_id = max((task.id for task in plan.tasks), default=0)
     return await _AgentLoop(
@@ -24,7 +26,7 @@ async def run_agent(supervisor: Scope, plan: wire.Plan, progress: wire.Progress 
 
 
 class _AgentLoop:
-    def __init__(self, supervisor: Scope, plan: wire.Plan, progress: wire.Progress) -> None:
+    def __init__(self, supervisor: RunSupervisor, plan: wire.Plan, progress: wire.Progress) -> None:
         self._supervisor = supervisor
         assert plan.definition.kind == "agent"
         self._model = plan.definition.model.model
@@ -48,14 +50,14 @@ class _AgentLoop:
 
             if workflow.info().is_continue_as_new_suggested():
                 # The next execution could not await this one's children, so the background tasks must end first.
-                await self._supervisor.until(lambda: self._tasks.all_ended or self._supervisor.stop_reason)
+                await self._supervisor.wait_until(lambda: self._tasks.all_ended or self._supervisor.stop_reason)
                 tasks = list(self._tasks.by_id.values())
                 return wire.Progress(turn=number, results=results, tasks=tasks, last_task_id=self._tasks.last_id)
 
     async def _answer_all(self, calls: list[wire.Call]) -> list[wire.CallResult]:
         """Carry out a turn's calls concurrently, and return their results in the order of the calls."""
         answers = await asyncio.gather(*map(self._answer, calls))
-        self._supervisor.check()
+        self._supervisor.raise_if_stopping()
         return [answer for answer in answers if answer]
 
     async def _answer(self, call: wire.Call) -> wire.CallResult | None:

@@ -8,7 +8,7 @@ from temporalio import workflow
 
 from retinue_activities import wire
 from retinue_workflows import child_calls
-from retinue_workflows.scope import Scope, Stopped
+from retinue_workflows.supervisor import RunSupervisor, Stopped
 
 
 class _BadTaskCall(Exception):
@@ -18,7 +18,7 @@ class _BadTaskCall(Exception):
 class BackgroundTasks:
     """Holds one run's background tasks, and answers the model's calls to the task tools."""
 
-    def __init__(self, supervisor: Scope, progress: wire.Progress) -> None:
+    def __init__(self, supervisor: RunSupervisor, progress: wire.Progress) -> None:
         self.by_id = {task.id: task for task in progress.tasks}
         self.last_id = progress.last_task_id
         self._supervisor = supervisor
@@ -61,7 +61,7 @@ class BackgroundTasks:
             return wire.CallResult(text=str(mistake), failed=True)
 
     async def _wait_for_earlier_starts(self) -> None:
-        await self._supervisor.until(lambda: not self._admitting)
+        await self._supervisor.wait_until(lambda: not self._admitting)
 
     async def _identify(
         self, call: wire.StartTask | wire.ContinueTask
@@ -114,10 +114,10 @@ class BackgroundTasks:
         def ended() -> list[wire.Task]:
             return [task for task_id in task_ids if (task := self.by_id.get(task_id)) and task.result]
 
-        await self._supervisor.until(
+        await self._supervisor.wait_until(
             lambda: ended() or self._supervisor.stop_reason or self.by_id.keys().isdisjoint(task_ids)
         )
-        self._supervisor.check()
+        self._supervisor.raise_if_stopping()
         if not ended():
             raise _BadTaskCall("Those tasks were cleared.")
         first = min(ended(), key=lambda task: task.ended_at or workflow.now())

@@ -14,12 +14,12 @@ from temporalio.exceptions import (
 
 from retinue_activities import temporal_ui, wire
 from retinue_activities.closed_workflows import how_closed
-from retinue_workflows.scope import Scope
+from retinue_workflows.supervisor import RunSupervisor
 
 Handle = workflow.ChildWorkflowHandle[object, object]
 
 
-async def call_agent(supervisor: Scope, call: wire.AgentCall) -> wire.CallResult:
+async def call_agent(supervisor: RunSupervisor, call: wire.AgentCall) -> wire.CallResult:
     """Run another agent as a child workflow, wait for it to end, and return the result that the model reads."""
     request = wire.ChildRequest(key=call.key, agent=call.agent, input=call.input)
     child = await admit(supervisor, request)
@@ -29,17 +29,17 @@ async def call_agent(supervisor: Scope, call: wire.AgentCall) -> wire.CallResult
     return (await finish(supervisor, child, handle)).result
 
 
-async def admit(supervisor: Scope, request: wire.ChildRequest) -> wire.Child | wire.CallResult:
+async def admit(supervisor: RunSupervisor, request: wire.ChildRequest) -> wire.Child | wire.CallResult:
     """Resolve the callee's version, count the call against the budget, and create the child's row.
 
     Return the child to start. If no child is to start, as when the call is refused, return the call's result.
     """
     await supervisor.wait_until_work_may_start()
-    return await supervisor.record_batched(wire.ADMIT_CHILDREN, request, f"call {request.agent}")
+    return await supervisor.run_bookkeeping_batched(wire.ADMIT_CHILDREN, request, f"call {request.agent}")
 
 
 async def start(
-    supervisor: Scope, child: wire.Child, request: wire.ChildRequest, on_close: workflow.ParentClosePolicy
+    supervisor: RunSupervisor, child: wire.Child, request: wire.ChildRequest, on_close: workflow.ParentClosePolicy
 ) -> Handle | None:
     """Start an admitted child's workflow. Return `None` if the run is stopping or the workflow id is taken.
 
@@ -66,17 +66,17 @@ async def start(
         return None
 
 
-async def finish(supervisor: Scope, child: wire.Child, handle: Handle | None) -> wire.ChildReport:
+async def finish(supervisor: RunSupervisor, child: wire.Child, handle: Handle | None) -> wire.ChildReport:
     """Wait for a child's workflow to close, record how it closed, and return the child's status and result."""
     with supervisor.display.waiting_for(temporal_ui.summary(f"{child.agent}, run {child.run_id}")):
         how = await _wait_until_closed(supervisor, handle)
     if how == "timed_out":
         supervisor.note_child_cutoff()
     closed = wire.ChildClosed(run_id=child.run_id, how=how)
-    return await supervisor.record_batched(wire.REPORT_CHILDREN, closed, f"{child.agent} ended")
+    return await supervisor.run_bookkeeping_batched(wire.REPORT_CHILDREN, closed, f"{child.agent} ended")
 
 
-async def _wait_until_closed(supervisor: Scope, handle: Handle | None) -> wire.HowClosed:
+async def _wait_until_closed(supervisor: RunSupervisor, handle: Handle | None) -> wire.HowClosed:
     if handle is None:
         return "caller_stopped" if supervisor.stop_reason else "id_taken"
     try:

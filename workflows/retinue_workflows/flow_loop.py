@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from retinue_activities import wire
 from retinue_workflows import child_calls
-from retinue_workflows.scope import Scope
+from retinue_workflows.supervisor import RunSupervisor
 from retinue_workflows.tool_calls import call_tool, wait_for_person
 
 _DRAIN_TIMEOUT = timedelta(seconds=3)
@@ -15,14 +15,16 @@ _EVENTS_BETWEEN_DRAINS = 2000
 _URGENT_EVENTS, _URGENT_BYTES = 30_000, 30_000_000
 
 
-async def run_flow(scope: Scope, plan: wire.Plan, progress: wire.Progress | None) -> wire.Outcome | wire.Progress:
+async def run_flow(
+    supervisor: RunSupervisor, plan: wire.Plan, progress: wire.Progress | None
+) -> wire.Outcome | wire.Progress:
     """Run a flow until it ends, and return its outcome. Return a `Progress` if the workflow is to continue as new."""
-    return await _FlowLoop(scope).run(progress.adopted if progress else [])
+    return await _FlowLoop(supervisor).run(progress.adopted if progress else [])
 
 
 class _FlowLoop:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, supervisor: RunSupervisor) -> None:
+        self._supervisor = supervisor
         self._in_flight: dict[str, bool] = {}
         """The call key of each step that is being carried out. The value is True once the step has a child run."""
         self._children_starting = 0
@@ -36,22 +38,22 @@ class _FlowLoop:
 
         `adopted` has the call keys of the children that the workflow's previous execution left running.
         """
-        scope = self._scope
+        supervisor = self._supervisor
         while True:
             request = wire.AdvanceRequest(
                 in_flight=list(self._in_flight), overdue=self._overdue, adopted=adopted, passed=self._timer_fired_at
             )
-            self._has_step_ended, self._overdue, adopted, refreshes = False, [], [], scope.refreshes
-            advanced = await scope.record(wire.ADVANCE_FLOW, request, "next steps")
+            self._has_step_ended, self._overdue, adopted, refreshes = False, [], [], supervisor.refresh_count
+            advanced = await supervisor.run_bookkeeping(wire.ADVANCE_FLOW, request, "next steps")
             if advanced.outcome:
                 return advanced.outcome
             for launch in advanced.launches:
                 self._in_flight[launch.key] = False
-                scope.spawn(self._carry_out(launch))
+                supervisor.spawn(self._carry_out(launch))
             if not advanced.has_more:
-                scope.display.show_waits(advanced.waits, advanced.waits_for_people)
+                supervisor.display.show_waits(advanced.waits, advanced.waits_for_people)
                 await self._wait_for_change(refreshes, advanced.timer)
-            scope.check()
+            supervisor.raise_if_stopping()
             if workflow.info().is_continue_as_new_suggested() and await self._try_to_drain():
                 # A child may wait days for a person, so it keeps running, and the next execution adopts it.
                 return wire.Progress(adopted=[key for key, is_child in self._in_flight.items() if is_child])
@@ -61,9 +63,9 @@ class _FlowLoop:
 
         `refreshes` is how often the run had been woken before the latest advance, so that no later wake is missed.
         """
-        scope, (at, summary) = self._scope, (timer.at, timer.summary) if timer else (None, "")
-        if not await scope.until(
-            lambda: self._has_step_ended or scope.refreshes != refreshes or scope.stop_reason, at, summary
+        supervisor, (at, summary) = self._supervisor, (timer.at, timer.summary) if timer else (None, "")
+        if not await supervisor.wait_until(
+            lambda: self._has_step_ended or supervisor.refresh_count != refreshes or supervisor.stop_reason, at, summary
         ):
             self._timer_fired_at = at
 
@@ -73,38 +75,38 @@ class _FlowLoop:
         A slow tool is given a few seconds, and then the flow carries on and tries again later. Only when the history
         nears Temporal's limits does this method wait for as long as the tool takes.
         """
-        scope, info = self._scope, workflow.info()
+        supervisor, info = self._supervisor, workflow.info()
         events, size = info.get_current_history_length(), info.get_current_history_size()
         urgent = events > _URGENT_EVENTS or size > _URGENT_BYTES
-        if events < self._next_drain_at_event and not urgent and not scope.has_no_activities:
+        if events < self._next_drain_at_event and not urgent and not supervisor.has_no_activities:
             return False
         give_up_at = None if urgent else workflow.now() + _DRAIN_TIMEOUT
-        drained = await scope.drain(lambda: not self._children_starting, give_up_at)
+        drained = await supervisor.drain(lambda: not self._children_starting, give_up_at)
         self._next_drain_at_event = events + _EVENTS_BETWEEN_DRAINS
         return drained
 
     async def _carry_out(self, launch: wire.ReadyStep) -> None:
         """Do a ready step's work, after its retry back-off if it has one. The next advance reads the stored result."""
-        scope = self._scope
+        supervisor = self._supervisor
         if launch.not_before:
-            await scope.until(lambda: scope.stop_reason, launch.not_before, f"retry {launch.step}")
+            await supervisor.wait_until(lambda: supervisor.stop_reason, launch.not_before, f"retry {launch.step}")
         match launch.work:
             case wire.ToolCall():
-                await call_tool(scope, launch.work, launch.step, waits=not launch.parks)
+                await call_tool(supervisor, launch.work, launch.step, waits=not launch.parks)
             case wire.ChildRequest():
                 await self._run_child(launch.work)
             case wire.PendingApproval():
-                with scope.open_call(launch.key):
-                    if not await wait_for_person(scope, launch.work, launch.step):
+                with supervisor.open_call(launch.key):
+                    if not await wait_for_person(supervisor, launch.work, launch.step):
                         self._overdue.append(launch.key)
         del self._in_flight[launch.key]
         self._has_step_ended = True
 
     async def _run_child(self, request: wire.ChildRequest) -> None:
-        if isinstance(child := await child_calls.admit(self._scope, request), wire.CallResult):
+        if isinstance(child := await child_calls.admit(self._supervisor, request), wire.CallResult):
             return
         self._children_starting += 1
         self._in_flight[request.key] = True
-        handle = await child_calls.start(self._scope, child, request, workflow.ParentClosePolicy.ABANDON)
+        handle = await child_calls.start(self._supervisor, child, request, workflow.ParentClosePolicy.ABANDON)
         self._children_starting -= 1
-        await child_calls.finish(self._scope, child, handle)
+        await child_calls.finish(self._supervisor, child, handle)

@@ -10,9 +10,9 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue_activities import wire
-from retinue_workflows.scope import Scope, Stopped
+from retinue_workflows.supervisor import RunSupervisor, Stopped
 
-Work = Callable[[Scope, wire.Plan, wire.Progress | None], Awaitable[wire.Outcome | wire.Progress]]
+Work = Callable[[RunSupervisor, wire.Plan, wire.Progress | None], Awaitable[wire.Outcome | wire.Progress]]
 
 _FAILED_RUN_GRACE = timedelta(seconds=5)
 
@@ -23,7 +23,7 @@ class Lifecycle:
     def __init__(self, work: Work) -> None:
         self._woken = False
         self._work = work
-        self._supervisor = Scope()
+        self._supervisor = RunSupervisor()
         self._result: wire.Outcome | wire.Progress | None = None
 
     def wake(self) -> None:
@@ -39,7 +39,7 @@ class Lifecycle:
         )
         # Temporal cancels only this main task. The run lives in a second task, so a cancel merely sets the stop flag.
         task = asyncio.create_task(self._run(request, carried))
-        await self._supervisor.until(task.done)
+        await self._supervisor.wait_until(task.done)
         ending = task.result()
 
         if isinstance(ending, wire.Progress):
@@ -67,25 +67,25 @@ class Lifecycle:
                 continues=info.continued_run_id,
                 is_searchable=supervisor.display.has_attributes,
             )
-            while (plan := await supervisor.record(wire.OPEN_RUN, opening, "read the definition")).queued:
+            while (plan := await supervisor.run_bookkeeping(wire.OPEN_RUN, opening, "read the definition")).queued:
                 with supervisor.display.waiting_for("its turn in the conversation"):
-                    if not await supervisor.until(
+                    if not await supervisor.wait_until(
                         lambda: self._woken or supervisor.stop_reason, plan.deadline, "timeout"
                     ):
                         supervisor.stop(wire.DEADLINE_PASSED)
-                supervisor.check()
+                supervisor.raise_if_stopping()
                 self._woken = False
             supervisor.apply_plan(plan)
             supervisor.spawn(self._do_work(plan, progress))
             await self._watch_database(plan)
-            supervisor.check()
+            supervisor.raise_if_stopping()
 
         try:
             ending = await self._stop_work(supervisor.stop_reason) if supervisor.stop_reason else self._result
             assert ending is not None
             if isinstance(ending, wire.Progress):
                 return ending
-            return await supervisor.record(wire.CLOSE_RUN, ending, "record the end")
+            return await supervisor.run_bookkeeping(wire.CLOSE_RUN, ending, "record the end")
         except Stopped:  # The outcome could not be stored. The workflow closes anyway, and the sweeper ends the run.
             assert supervisor.stop_reason
             return wire.ClosedRun(outcome=supervisor.stop_reason, result={})
@@ -95,7 +95,7 @@ class Lifecycle:
         supervisor, deadline = self._supervisor, plan.deadline
         timer = f"child deadline {wire.format_duration(plan.child_deadline)}" if plan.child_deadline else ""
         while True:
-            in_time = await supervisor.until(
+            in_time = await supervisor.wait_until(
                 lambda: self._result or supervisor.stop_reason or self._woken, deadline, timer
             )
             if self._result or supervisor.stop_reason:
@@ -112,16 +112,16 @@ class Lifecycle:
     async def _stop_work(self, reason: wire.Outcome) -> wire.Outcome:
         """Cancel everything under the run, wait for it to stop, and return the outcome that the run must end with."""
         supervisor, stopped_at = self._supervisor, workflow.now()
-        outcome = await supervisor.record(wire.STOP_RUN, reason, f"stop: {reason.code}")
+        outcome = await supervisor.run_bookkeeping(wire.STOP_RUN, reason, f"stop: {reason.code}")
 
         def cancelled_and_idle() -> bool:
             return supervisor.has_no_tasks and workflow.cancellation_reason() is not None
 
         if outcome.status is not wire.RunStatus.CANCELLED:
-            await supervisor.until(lambda: supervisor.has_no_tasks, stopped_at + _FAILED_RUN_GRACE, "work to stop")
+            await supervisor.wait_until(lambda: supervisor.has_no_tasks, stopped_at + _FAILED_RUN_GRACE, "work to stop")
         elif not supervisor.has_cutoff:
-            await supervisor.until(cancelled_and_idle, stopped_at + wire.CANCELLED_ROOT_GRACE, "work to stop")
+            await supervisor.wait_until(cancelled_and_idle, stopped_at + wire.CANCELLED_ROOT_GRACE, "work to stop")
         else:
             # A callee whose work has not confirmed stopping stays open until Temporal times it out at its cutoff.
-            await supervisor.until(lambda: cancelled_and_idle() and not supervisor.has_unconfirmed_work)
+            await supervisor.wait_until(lambda: cancelled_and_idle() and not supervisor.has_unconfirmed_work)
         return outcome

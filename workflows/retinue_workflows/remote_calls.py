@@ -8,7 +8,7 @@ from temporalio import exceptions, workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from retinue_activities import temporal_ui, wire
-from retinue_workflows.scope import Scope, Stopped
+from retinue_workflows.supervisor import RunSupervisor, Stopped
 
 _ONCE = RetryPolicy(maximum_attempts=1)
 # The SDK reports these failure types when a worker's shutdown or an operator interrupts an activity.
@@ -16,7 +16,7 @@ _INTERRUPTED_TYPES = ("CancelledError", "WorkerShutdown", "ActivityPause", "Acti
 
 
 async def call_remote(
-    supervisor: Scope, call: wire.ToolCall, remote: wire.RemoteCall, summary: str
+    supervisor: RunSupervisor, call: wire.ToolCall, remote: wire.RemoteCall, summary: str
 ) -> wire.CallResult | None:
     """Run a tool's remote body, record how it ended, and return the result, or `None` if the call must be retried.
 
@@ -33,10 +33,10 @@ async def call_remote(
             raise Stopped from None
         ending = {"how": _classify_failure(error.cause), "text": getattr(error.cause, "message", None) or str(error)}
     except asyncio.CancelledError:
-        supervisor.check()
+        supervisor.raise_if_stopping()
         raise
     end = wire.RemoteEnd.model_validate({"call": call, "remote": remote, **ending})
-    return (await supervisor.record(wire.RECORD_REMOTE, end, f"{call.name} ended")).result
+    return (await supervisor.run_bookkeeping(wire.RECORD_REMOTE, end, f"{call.name} ended")).result
 
 
 async def _start(call: wire.ToolCall, remote: wire.RemoteCall, summary: str) -> "asyncio.Task[Any]":

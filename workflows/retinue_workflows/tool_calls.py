@@ -6,11 +6,11 @@ from temporalio import workflow
 
 from retinue_activities import wire
 from retinue_workflows.remote_calls import call_remote
-from retinue_workflows.scope import Scope
+from retinue_workflows.supervisor import RunSupervisor
 
 
 async def call_tool(
-    supervisor: Scope, call: wire.ToolCall, step: str | None = None, *, waits: bool = True
+    supervisor: RunSupervisor, call: wire.ToolCall, step: str | None = None, *, waits: bool = True
 ) -> wire.CallResult | None:
     """Call a tool, wait for any approval that the call needs, and return the result.
 
@@ -33,16 +33,18 @@ async def call_tool(
                         return recorded
                     call = call.model_copy(update={"remote_starts": call.remote_starts + 1})
                     pause = timedelta(seconds=min(2 ** min(remote.attempt, 10) / 4, 30))
-                    await supervisor.until(lambda: supervisor.stop_reason, workflow.now() + pause, f"retry {call.name}")
+                    await supervisor.wait_until(
+                        lambda: supervisor.stop_reason, workflow.now() + pause, f"retry {call.name}"
+                    )
 
 
-async def wait_for_person(supervisor: Scope, waiting: wire.PendingApproval, subject: str) -> bool:
+async def wait_for_person(supervisor: RunSupervisor, waiting: wire.PendingApproval, subject: str) -> bool:
     """Wait until an approval is no longer pending. Return False if its expiry timer fired first."""
     with supervisor.display.waiting_for_person(waiting, subject):
-        in_time = await supervisor.until(
+        in_time = await supervisor.wait_until(
             lambda: supervisor.is_approval_closed(waiting.approval_id) or supervisor.stop_reason,
             waiting.expires_at,
             f"approval of {subject} expires",
         )
-    supervisor.check()
+    supervisor.raise_if_stopping()
     return in_time

@@ -11,8 +11,8 @@ from retinue_activities.app.providers import Providers
 from retinue_activities.app.start_requests import check_options, input_text
 from retinue_activities.app.telemetry import Telemetry
 from retinue_activities.app.tool_registry import ToolRegistry
-from retinue_activities.runtime.handover import Handover
 from retinue_activities.runtime.monitor import RunMonitor
+from retinue_activities.runtime.other_workers import OtherWorkers
 from retinue_activities.wire import RunRequest
 from retinue_registry.checks.compilation import Compiler
 from retinue_registry.common import json_schemas
@@ -44,16 +44,12 @@ class Installation:
     hooks: Hooks
     links: Callable[[], Links]
     telemetry: Telemetry | None
-    handover: Handover
+    other_workers: OtherWorkers
     evaluators: Sequence[Any]
     """The app's own, for cases files."""
     skips_sleeps: bool = False
     keeps_schedules: bool = True
     """Whether its workers give Temporal its schedules. The test kit's do not."""
-
-    @property
-    def agents(self) -> Registry:
-        return self.registry
 
     @cached_property
     def monitor(self) -> RunMonitor:

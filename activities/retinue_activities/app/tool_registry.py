@@ -59,7 +59,7 @@ class ToolRegistry:
         tool, (server, _, own_name) = self.require(name), name.partition(".")
         return await self.servers[server].current_tool(own_name) if own_name else tool
 
-    async def offered(self, names: Iterable[str]) -> dict[str, Tool]:
+    async def tools_for_model(self, names: Iterable[str]) -> dict[str, Tool]:
         """Return the named tools, keyed by the names that the model sees, with each `server.*` expanded to its tools.
 
         If two tools would get the same key, a tool that is named explicitly wins over a tool from a wildcard.

@@ -9,7 +9,7 @@ from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.approvals import who_may_decide
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.overtaken import give_way_if_overtaken
 from retinue_activities.tools.tool import Tool
 from retinue_registry.common import json_values
@@ -43,7 +43,7 @@ async def ask(
         if replaces:
             approvals.supersede(session, draft.run_id, call.key, replaces.id)
         if isinstance(row := approvals.request(session, current_run.lock(session), draft, rule_id), Outcome):
-            raise halt(row)
+            raise stop_run_failure(row)
         return load_approval(session, row, installation)
 
     draft, view, candidates = await installation.database.read(prepare)

@@ -11,7 +11,7 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.callees.reports import reason_for_a_model, record_end, report_of
 from retinue_activities.closed_workflows import OUTCOME_OF
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.tool_calls.recording import recorded_result
 from retinue_activities.upkeep.executions import Executions
@@ -72,11 +72,11 @@ class ChildActivities:
         if error := caller.step_error:
             return _refuse(session, run, request, error)
         if outcome := caller.why_no_new_work:
-            raise halt(outcome)
+            raise stop_run_failure(outcome)
         if refusal := ledger.refuse_call(caller.tree, run):
             return _refuse(session, run, request, refusal)
         if isinstance(callee, RetinueError):
-            self._installation.handover.try_others(callee)
+            self._installation.other_workers.try_others(callee)
             message = callee.message if is_step else _explain_to_model(callee, request.agent)
             return _refuse(session, run, request, RunError(code=callee.code, message=message))
 
@@ -159,6 +159,6 @@ def _refuse(session: Session, caller: RunRow, request: wire.ChildRequest, error:
 def _report(session: Session, closed: wire.ChildClosed) -> tuple[RunRow, wire.ChildReport]:
     """Give a closed child an outcome if it has none, log its end for the caller, and return its row and report."""
     caller = current_run.lock(session)
-    child = runs.settle(session, closed.run_id, OUTCOME_OF[closed.how])
+    child = runs.record_outcome(session, closed.run_id, OUTCOME_OF[closed.how])
     record_end(session, caller, child)
     return child, report_of(session, child)

@@ -7,10 +7,10 @@ from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.flows.deferred_work import DeferredWork
 from retinue_activities.flows.interpreter import Interpreter
-from retinue_activities.flows.leaves import record_finished_steps
 from retinue_activities.flows.results import Open
+from retinue_activities.flows.work_steps import record_finished_steps
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.upkeep.executions import Executions
 from retinue_registry.store.approvals import approvals
@@ -44,7 +44,7 @@ class FlowActivities:
         """Advance the flow under its tree's lock. Return the reply, the deferred work and the runs above the flow."""
         state = current_run.lock(session)
         if reason := state.stop_reason:
-            raise halt(reason)
+            raise stop_run_failure(reason)
         for key in request.overdue:
             approvals.close_overdue(session, state, key)
         for key in request.adopted:
@@ -74,7 +74,7 @@ def _copy_steps_of_resumed_run(session: Session, state: run_state.RunState) -> N
 
     A root does not need this function, because a root's rows are copied when its resume is created.
     """
-    if (run_id := StepRows(session, state.run.id).latest_begun().run_id) != state.run.id:
+    if (run_id := StepRows(session, state.run.id).own_or_resumed().run_id) != state.run.id:
         old = run_state.read(session, run_id)
         record_finished_steps(session, old, runs.flow_of(session, old.run))
         failed_items = carry_over.reruns_failed_items(session, state.tree, since=old.tree)

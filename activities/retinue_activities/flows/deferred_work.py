@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlmodel import Session
 
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_registry.store.runs.steps import StepRows
 from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import StepRow
@@ -31,7 +31,7 @@ class DeferredWork:
 
         def update_unless_stale(session: Session) -> object:
             if outcome := current_run.lock(session).stop_reason:
-                raise halt(outcome)
+                raise stop_run_failure(outcome)
             steps = StepRows(session, self.row.run_id)
             row = steps.get(self.row.key)
             is_unchanged = row and (row.status, row.attempts) == (self.row.status, self.row.attempts)

@@ -15,7 +15,6 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.flows.cases import choose_case
 from retinue_activities.flows.deferred_work import DeferredWork
 from retinue_activities.flows.item_lists import ItemListWork
-from retinue_activities.flows.leaves import WorkAttempt
 from retinue_activities.flows.results import (
     Done,
     Open,
@@ -32,6 +31,7 @@ from retinue_activities.flows.timers import Timers
 from retinue_activities.flows.variables import ItemPath, Variables
 from retinue_activities.flows.waits import WaitForAttempt, start_sleep
 from retinue_activities.flows.work_limit import WorkLimit
+from retinue_activities.flows.work_steps import WorkAttempt
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.system import now
@@ -121,7 +121,7 @@ class Interpreter:
                     continue
                 result = self._continue_step(step, row, at)
             except RetinueError as error:
-                self._installation.handover.try_others(error)
+                self._installation.other_workers.try_others(error)
                 self._record_result(step, row, step_failure(row, error))
                 continue
             if isinstance(result, Open):
@@ -300,7 +300,7 @@ class Interpreter:
         if child is None or child.call_key != call_key(row) or not (is_in_flight or child.wakes_parent):
             if child and child.call_key == call_key(row):
                 # Another advance has launched this child, so the workflow may ignore or never get this reply.
-                pauses.ask_for_another_pass(self._state.run)
+                pauses.request_another_advance(self._state.run)
             self.launches += [] if is_in_flight else [attempt.launch(step, tools, at.frees_slot)]
             return Open.WORKING
         is_waiting = child.outcome is None and (child.is_idle or (at.frees_slot and child.pending_approvals))

@@ -2,7 +2,7 @@
 
 from sqlmodel import Session
 
-from retinue_activities.flows.leaves import record_finished_steps
+from retinue_activities.flows.work_steps import record_finished_steps
 from retinue_registry.store.runs import resuming, runs
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import run_state

@@ -1,8 +1,8 @@
 """A `for_each` has `concurrency` slots. This module decides which of the items hold one.
 
 If `max_waiting` is set, an item that only waits for a person, an event or a time gives up its slot, and its row gets
-the status `PARKED`. An advance reads such a row only when the row is due, so the cost of an advance does not depend on
-how many items wait. A waiting item that is due gets a free slot before any new item does.
+the status `ITEM_WAITING`. An advance reads such a row only when the row is due, so the cost of an advance does not
+depend on how many items wait. A waiting item that is due gets a free slot before any new item does.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from retinue_activities.flows.work_limit import WorkLimit
 from retinue_registry.definitions.steps import ForEachStep
 from retinue_registry.records.runs import RunError, StepStatus
 from retinue_registry.store.runs.steps import StepRows
-from retinue_registry.store.sql.tables import PARKED, StepRow
+from retinue_registry.store.sql.tables import ITEM_WAITING, StepRow
 
 
 @dataclass
@@ -63,20 +63,20 @@ class ItemSlots:
             if not (unstarted := self.steps.under(self.row.key, StepStatus.WAITING, limit=1)):
                 return
             waiting = self.steps.count_waiting_items(self.row.key) if waiting is None else waiting
-            # Each waiting item beyond `max_waiting` still uses a slot, although its status is `PARKED` too.
+            # Each waiting item beyond `max_waiting` still uses a slot, although its status is `ITEM_WAITING` too.
             if self.taken.total() + max(waiting - self.step.max_waiting, 0) >= self.step.concurrency:
                 return
             if step_state := state_if_blocked():
                 self.taken[step_state] += 1
                 return
             self._advance_in_slot(unstarted[0])
-            waiting += unstarted[0].status == PARKED
+            waiting += unstarted[0].status == ITEM_WAITING
 
     def _advance_in_slot(self, item: StepRow) -> None:
         """Advance one item. The item keeps its slot unless it ends, or may wait without a slot."""
         step_state, due_at = self.timers.track(lambda: self.advance_item(item))
         if step_state is Open.WAITING and self.step.max_waiting:
-            item.status, item.due_at = PARKED, due_at
+            item.status, item.due_at = ITEM_WAITING, due_at
         elif isinstance(step_state, Open):
             self.taken[step_state] += 1
         elif isinstance(step_state, RunError) and (self.step.on_error == "fail" or step_state.code in OVER_BUDGET):

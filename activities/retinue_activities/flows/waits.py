@@ -8,9 +8,9 @@ from typing import Any
 from sqlmodel import Session
 
 from retinue_activities.flows.deferred_work import DeferredWork
-from retinue_activities.flows.leaves import recorded_answer
 from retinue_activities.flows.results import Done, Open, StepState
 from retinue_activities.flows.timers import Timers
+from retinue_activities.flows.work_steps import recorded_answer
 from retinue_registry.common import json_schemas, json_values
 from retinue_registry.common.errors import RetinueError, shortened
 from retinue_registry.common.names import event_key
@@ -87,7 +87,7 @@ class WaitForAttempt:
             return self._store_output(json_values.dumps(recorded.data)) if recorded else self._result_of_timeout()
         # Read the clock before the events, so that an event which was sent before the timeout is never missed.
         timed_out, wait = timers.is_due(self.row.wakes_at, f"timeout of {self.row.key}"), self._wait
-        first_run_id = carry_over.with_resumed(self.session, self.state.run.root_id)[0]
+        first_run_id = carry_over.resume_chain(self.session, self.state.run.root_id)[0]
         if (event := wait.next_event(first_run_id)) is None:
             if timed_out:
                 wait.end()

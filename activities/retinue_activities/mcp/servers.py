@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from retinue_activities.mcp.endpoint import Endpoint as Endpoint
+from retinue_activities.mcp.endpoint import Endpoint
 from retinue_activities.mcp.listing import ListedTool, Listing
 from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.user_code import detach

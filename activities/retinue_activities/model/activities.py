@@ -12,16 +12,16 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.model import replies, turn_records
 from retinue_activities.model.asking import Asker
 from retinue_activities.model.exchanges import Exchanges
+from retinue_activities.model.prompt_and_tools import PromptAndTools, build_prompt_and_tools
 from retinue_activities.model.summarizing import with_summary
-from retinue_activities.model.tool_offer import ToolOffer, build_prompt_and_tools
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attempts import Attempt
 from retinue_activities.requests.failures import Failure
-from retinue_activities.runtime.failures import halt, retry_through_outages, retryable
-from retinue_activities.runtime.handover import HandedOver
+from retinue_activities.runtime.failures import retry_through_outages, retryable, stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.runtime.log import logger
-from retinue_activities.runtime.supervision import Supervisor
+from retinue_activities.runtime.other_workers import NeedsOtherWorker
+from retinue_activities.runtime.supervision import ActivitySupervisor
 from retinue_activities.runtime.user_code import detach
 from retinue_activities.transcripts.history import HistoryCache, catch_up
 from retinue_registry.common.errors import RetinueError
@@ -44,18 +44,18 @@ class ModelActivities:
         attempts_per_model = self._installation.model_attempts
         started = await self._database.write(turn_records.start_turn, request, attempts_per_model, self._histories)
         if isinstance(started, Outcome):
-            raise halt(started)
-        supervisor, run = Supervisor(self._installation.monitor, started.state), started.state.run
+            raise stop_run_failure(started)
+        supervisor, run = ActivitySupervisor(self._installation.monitor, started.state), started.state.run
         try:
-            with self._installation.handover.trying_others():
+            with self._installation.other_workers.trying_others():
                 turn = (await supervisor.run(self._take_turn(started))).result()
-        except HandedOver:
+        except NeedsOtherWorker:
             await self._database.write(turn_records.uncount_request)
             raise
         if isinstance(turn, Outcome) or turn.answer is not None:
             self._histories.forget(run)
         if isinstance(turn, Outcome):
-            raise halt(turn)
+            raise stop_run_failure(turn)
         return turn
 
     async def _take_turn(self, started: StartedTurn) -> wire.Turn | Outcome:
@@ -81,7 +81,7 @@ class ModelActivities:
         self._histories.put(run, history := history.within(limit))
         return replace(started, history=history)
 
-    async def _finish(self, started: StartedTurn, prompt: ToolOffer, exchange: Exchange) -> wire.Turn | Outcome:
+    async def _finish(self, started: StartedTurn, prompt: PromptAndTools, exchange: Exchange) -> wire.Turn | Outcome:
         """Parse and store the response, and return the workflow's next action or the outcome that ends the run."""
         response, run = exchange.response, started.state.run
         assert response
@@ -105,7 +105,7 @@ class ModelActivities:
             if exchange.model != started.agent.model:
                 earlier = f"It was a fallback for {started.agent.model}, whose own failure is in the run's events"
                 failure = replace(failure, cause=f"{failure.cause.rstrip('.')}. {earlier}")
-            raise halt(failure.outcome(exchange.model, started.attempt.number_on_model))
+            raise stop_run_failure(failure.outcome(exchange.model, started.attempt.number_on_model))
         await self._database.write(turn_records.record_retry, started, failure, *retry)
         raise retryable("model_error", failure.cause, retry[1])
 

@@ -15,7 +15,7 @@ from retinue_activities.answers import native_output
 from retinue_activities.app.installation import Installation
 from retinue_activities.model import sent_requests, turn_records
 from retinue_activities.model.exchanges import Exchanges
-from retinue_activities.model.tool_offer import ToolOffer
+from retinue_activities.model.prompt_and_tools import PromptAndTools
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attachments import Attachments, FileCache, mentions_files
 from retinue_activities.requests.attempts import Attempt
@@ -23,7 +23,7 @@ from retinue_activities.requests.failures import Action, Reason
 from retinue_activities.requests.fitting import fit_transcript
 from retinue_activities.requests.live_text import LiveText, TextWriter
 from retinue_activities.requests.model_requests import Request
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.transcripts.overflow import Window
 from retinue_activities.transcripts.transcript import CORRECTION
 from retinue_registry.common.system import now
@@ -51,12 +51,12 @@ class Asker:
         self._file_cache = FileCache()
         self._refused_schemas: TTLCache[tuple[str, int], bool] = TTLCache(_REFUSALS_KEPT, _REFUSAL_SECONDS)
 
-    async def ask(self, started: StartedTurn, prompt: ToolOffer) -> Exchange:
+    async def ask(self, started: StartedTurn, prompt: PromptAndTools) -> Exchange:
         """Send the turn's request to the model of the current attempt, and return the last exchange with it."""
         binding = started.attempt.model
         model = await self._installation.providers.model(binding, started.agent.name)
         if not self._exchanges.can_price(started, binding, model):
-            raise halt(turn_records.price_unknown(binding))
+            raise stop_run_failure(turn_records.price_unknown(binding))
         exchange = await self._ask_with_trimming(started, model, prompt, _may_reject_schema_or_files)
         if _has_overflowed(exchange) and mentions_files(started.history.messages):
             # Leaving out messages was not enough, so the files must be what overflows the context window.
@@ -67,7 +67,7 @@ class Asker:
         return exchange
 
     async def _ask_with_trimming(
-        self, started: StartedTurn, model: Model, prompt: ToolOffer, should_simplify: _ShouldSimplify
+        self, started: StartedTurn, model: Model, prompt: PromptAndTools, should_simplify: _ShouldSimplify
     ) -> Exchange:
         """Send the request, and after each context overflow send it again with about half as much history.
 
@@ -90,7 +90,7 @@ class Asker:
         self,
         started: StartedTurn,
         model: Model,
-        prompt: ToolOffer,
+        prompt: PromptAndTools,
         sent: Sequence[ModelMessage],
         tokens: int | None,
         should_simplify: _ShouldSimplify,
@@ -122,7 +122,7 @@ class Asker:
             else exchange
         )
 
-    def _uses_native_output(self, started: StartedTurn, model: Model, prompt: ToolOffer) -> bool:
+    def _uses_native_output(self, started: StartedTurn, model: Model, prompt: PromptAndTools) -> bool:
         """Return whether to ask the provider to enforce the output schema in this request.
 
         Some providers cannot call tools while they enforce a schema. In `auto` mode, an agent with tools asks them to
@@ -144,7 +144,7 @@ class Asker:
         self,
         started: StartedTurn,
         model: Model,
-        prompt: ToolOffer,
+        prompt: PromptAndTools,
         sent: Sequence[ModelMessage],
         tokens: int | None,
         variant: _Variant,

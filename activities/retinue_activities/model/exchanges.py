@@ -15,7 +15,7 @@ from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests import model_requests
 from retinue_activities.requests.failures import Failure, Reason, failure_of_error, failure_of_reply
 from retinue_activities.requests.live_text import LiveText
-from retinue_activities.runtime.failures import halt, retry_through_outages, retryable
+from retinue_activities.runtime.failures import retry_through_outages, retryable, stop_run_failure
 from retinue_activities.runtime.user_code import detach
 from retinue_activities.transcripts import transcript
 from retinue_registry.common.system import now
@@ -84,7 +84,7 @@ class Exchanges:
             async with self._providers.acquire(binding, state.tree.tenant, state.root.name):
                 may_have_waited = self._may_queue_under_quota(started, binding)
                 if may_have_waited and (outcome := await self._database.read(turn_records.over_quota, state.tree)):
-                    raise halt(outcome)
+                    raise stop_run_failure(outcome)
                 yield
         except QueueFull as full:
             await self._database.write(turn_records.uncount_request)

@@ -10,7 +10,7 @@ from sqlmodel import Session
 from retinue_activities import wire
 from retinue_activities.answers import structured_output
 from retinue_activities.model.callee_tools import StoreText
-from retinue_activities.model.tool_offer import ToolOffer
+from retinue_activities.model.prompt_and_tools import PromptAndTools
 from retinue_activities.runtime import user_code
 from retinue_activities.transcripts.history_limit import estimate_tokens
 from retinue_registry.records.runs import Outcome
@@ -52,7 +52,7 @@ class Reply:
 
 
 async def read(
-    response: ModelResponse, response_id: str, root_id: str, prompt: ToolOffer, schema: Mapping[str, Any] | None
+    response: ModelResponse, response_id: str, root_id: str, prompt: PromptAndTools, schema: Mapping[str, Any] | None
 ) -> Reply:
     """Parse a response into tool calls or an answer, and validate an answer against the output schema.
 
@@ -71,7 +71,7 @@ async def read(
     return reply
 
 
-def _calls_of(response: ModelResponse, response_id: str, prompt: ToolOffer, store_text: StoreText) -> wire.Turn:
+def _calls_of(response: ModelResponse, response_id: str, prompt: PromptAndTools, store_text: StoreText) -> wire.Turn:
     """Convert a response's tool calls into instructions for the workflow, and refuse the calls that must not run."""
     calls = [
         prompt.interpret(part, messages.call_key(response_id, at), store_text)

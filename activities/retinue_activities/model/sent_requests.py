@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlmodel import Session
 
-from retinue_activities.model.tool_offer import render_instructions
+from retinue_activities.model.prompt_and_tools import render_instructions
 from retinue_activities.requests.fitting import fit_transcript
 from retinue_activities.runtime import current_run
 from retinue_activities.transcripts import summaries, transcript
@@ -63,7 +63,7 @@ def store(session: Session, started_as: RunRow, envelope: Envelope) -> None:
 def read(session: Session, run_id: str, turn: int | None) -> SentRequest:
     """Rebuild the request that a run sent to its model in the given turn, or by default in its last turn."""
     state = run_state.read(session, run_id)
-    turn, head = transcript.turn_of(session, state.run, turn)
+    turn, head = transcript.find_turn(session, state.run, turn)
     agent = runs.agent_of(session, state.run)
     history = catch_up(session, History(), run_id, head, agent.history_limit).within(agent.history_limit).messages
     if found := requests.at_turn(session, run_id, turn):

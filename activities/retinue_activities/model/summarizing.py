@@ -15,7 +15,7 @@ from retinue_activities.model.exchanges import Exchanges
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.failures import Action, Failure, Reason
 from retinue_activities.requests.model_requests import Request
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.log import logger
 from retinue_activities.transcripts import summaries
 from retinue_activities.transcripts.history import History
@@ -84,7 +84,7 @@ async def _summarize(
     failure = exchange.failure or _failure_of_summary(exchange.response)
     text = "" if failure or not exchange.response else summaries.truncate(str(exchange.response.text).strip(), tokens)
     if stop := await exchanges.record(_store_summary, started, exchange, segment, text):
-        raise halt(stop)
+        raise stop_run_failure(stop)
     return failure
 
 

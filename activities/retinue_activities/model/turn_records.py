@@ -23,7 +23,7 @@ from retinue_activities.transcripts.history import HistoryCache
 from retinue_registry.common.durations import format_duration
 from retinue_registry.definitions.agents import AgentDefinition
 from retinue_registry.definitions.models import ModelBinding
-from retinue_registry.records.runs import SETTLED, Outcome
+from retinue_registry.records.runs import ALREADY_ENDED, Outcome
 from retinue_registry.records.usage import Quota
 from retinue_registry.store import evals
 from retinue_registry.store.runs import runs
@@ -48,11 +48,11 @@ def start_turn(
     run = state.run
     # A request for an earlier turn comes from an attempt that Temporal has timed out.
     if state.has_ended or request.turn < run.turn:
-        return state.stop_reason or SETTLED
+        return state.stop_reason or ALREADY_ENDED
     agent, history = runs.agent_of(session, run), cache.get(run)
     is_cache_current = history.head == run.head
     last = history.messages[-1] if is_cache_current and run.head else transcript.find(session, run.head)
-    quotas = [] if run.is_trial else enforcement.on_model_calls(session, enforcement.Spender.of(state.tree))
+    quotas = [] if run.is_trial else enforcement.token_and_cost_quotas(session, enforcement.Spender.of(state.tree))
     if request.turn > run.turn:
         # Whatever stops this run may have interrupted a callee too. In that case the callee's result is not stored,
         # so that a resume continues the callee and does not tell the model that it failed.
@@ -75,17 +75,17 @@ def start_turn(
         return outcome
     run.model_attempts += 1
     if run.parent_id is None:
-        streaming.begin(session, run)
+        streaming.start_attempt(session, run)
     return StartedTurn(state, agent, history, transcript.response_id(run.id, request.turn), attempt, quotas=quotas)
 
 
 def over_quota(session: Session, tree: TreeRow) -> Outcome | None:
     """Return the outcome that fails the run if a quota on the tree's tokens or cost is used up, or else `None`."""
-    return _quota_outcome(enforcement.on_model_calls(session, enforcement.Spender.of(tree)))
+    return _quota_outcome(enforcement.token_and_cost_quotas(session, enforcement.Spender.of(tree)))
 
 
 def _quota_outcome(quotas: Sequence[Quota]) -> Outcome | None:
-    refusal = enforcement.spent(quotas)
+    refusal = enforcement.exceeded_error(quotas)
     return Outcome.failed(refusal.code, f"{refusal.message} Then resume the run.") if refusal else None
 
 
@@ -171,7 +171,7 @@ def finish_turn(
     state = charge(session, started, exchange)
     run, stored = state.run, started.response
     if state.has_ended:
-        return state.stop_reason or SETTLED
+        return state.stop_reason or ALREADY_ENDED
     if stored is None:
         # An attempt that Temporal has timed out may still get a response. The response that is stored first is kept.
         if _has_advanced(run, started) and isinstance(

@@ -63,7 +63,7 @@ class Attachments:
         """Map the handle of each file whose content is not sent to the reason. The newest files are sent first."""
         room, slots, reasons = _REQUEST_BYTES.get(self.model.system, RUN_FILE_BYTES + 2 * MIB), FILES_AT_ONCE, {}
         for info in reversed(self.mentioned):
-            if reason := self._why_never(info) or ((info.size > room or not slots) and "there is no room for it"):
+            if reason := self._why_unsendable(info) or ((info.size > room or not slots) and "there is no room for it"):
                 reasons[info.handle] = reason
             else:
                 room, slots = room - info.size, slots - 1
@@ -115,7 +115,7 @@ class Attachments:
     def _key(self) -> str:
         return f"{self.model.system}:{self.model.model_name}"
 
-    def _why_never(self, info: FileInfo) -> str | None:
+    def _why_unsendable(self, info: FileInfo) -> str | None:
         """Return why the model cannot be sent this file however much room there is, or `None` if it can be sent."""
         profile: Mapping[str, Any] = self.model.profile
         if info.handle in self.refused.get(self._key, ()):

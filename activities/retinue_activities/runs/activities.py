@@ -15,12 +15,12 @@ from retinue_activities.runs.pins import check_pins
 from retinue_activities.runs.scheduled import require_workflow_type, start_scheduled
 from retinue_activities.runs.search_attributes import SearchAttributes
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.upkeep.executions import Executions
 from retinue_registry.common import limits
 from retinue_registry.common.system import now
-from retinue_registry.records.runs import CUT_OFF, DEADLINE_PASSED, SETTLED, Outcome
+from retinue_registry.records.runs import ALREADY_ENDED, CUT_OFF, DEADLINE_PASSED, Outcome
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import texts
 from retinue_registry.store.runs import conversations, runs
@@ -41,12 +41,12 @@ class LifecycleActivities:
     async def open_run(self, opening: wire.OpenRequest) -> wire.Plan:
         """Mark the run as started, check that this worker can run it, and return its definition and deadlines."""
         searchable = opening.is_searchable or await self._search.are_usable(activity.client())
-        with self._installation.handover.trying_others():
+        with self._installation.other_workers.trying_others():
             if (plan := await self._database.write(_open, opening, searchable)) is None:
                 await self._record_external_start(opening)
                 plan = await self._database.write(_open, opening, searchable)
             if isinstance(plan, Outcome):
-                raise halt(plan)
+                raise stop_run_failure(plan)
             assert plan is not None
             for tool in plan.definition.tool_references().values():
                 self._installation.tools.require(tool)
@@ -78,7 +78,7 @@ class LifecycleActivities:
     async def stop_run(self, reason: Outcome) -> Outcome:
         """Flag the run to stop, cancel everything under it, and return the first stop reason that the run was given."""
         run = await self._database.read(runs.find, current_run.run_id())
-        if run is None or (run.outcome and (reason == SETTLED or current_run.is_other_execution(run))):
+        if run is None or (run.outcome and (reason == ALREADY_ENDED or current_run.is_other_execution(run))):
             return reason
         if await self._has_continued_as_new(reason):
             return reason
@@ -104,7 +104,7 @@ class LifecycleActivities:
         as a workflow reset, so only Temporal can tell the two apart.
         """
         executions, info = Executions(activity.client(), self._database), activity.info()
-        return reason == SETTLED and await executions.has_continued(current_run.run_id(), info.workflow_run_id)
+        return reason == ALREADY_ENDED and await executions.has_continued(current_run.run_id(), info.workflow_run_id)
 
     def _result_for_caller(self, session: Session) -> dict[str, Any]:
         """Return as much of the run as fits in a Temporal payload, for a caller that cannot read the database."""
@@ -123,9 +123,9 @@ def _close(session: Session, outcome: Outcome) -> tuple[Outcome, run_state.RunSt
     if (state := run_state.lock_if_recorded(session, current_run.run_id())) is None:
         return outcome, None
     if current_run.is_other_execution(run := state.run):
-        runs.settle(session, run.id, SETTLED)
-        return SETTLED, state
-    return runs.settle(session, run.id, CUT_OFF if state.has_ended else outcome).outcome or outcome, state
+        runs.record_outcome(session, run.id, ALREADY_ENDED)
+        return ALREADY_ENDED, state
+    return runs.record_outcome(session, run.id, CUT_OFF if state.has_ended else outcome).outcome or outcome, state
 
 
 def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire.Plan | Outcome | None:
@@ -146,7 +146,7 @@ def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire
     if run.execution_id in (None, opening.continues):
         run.execution_id = activity.info().workflow_run_id
     if current_run.is_other_execution(run):
-        return SETTLED
+        return ALREADY_ENDED
     runs.mark_started(session, run, opening.started_at)
     inherited = carry_over.background_tasks(session, state) if opening.continues is None else []
     return state.stop_reason or wire.Plan(
@@ -190,7 +190,7 @@ def _as_restart(session: Session, task: carry_over.InheritedTask, new_run: RunRo
 
     A resume keeps the call's key, so the callee continues. A fork gets a new key, so the callee starts afresh.
     """
-    child, is_forked = task.run, task.run.parent_id not in carry_over.with_resumed(session, new_run.id)
+    child, is_forked = task.run, task.run.parent_id not in carry_over.resume_chain(session, new_run.id)
     return wire.ChildRequest(
         key=f"{new_run.id}#0.{child.number}" if is_forked else str(child.call_key),
         agent=child.reference,
@@ -205,6 +205,6 @@ def _refresh(session: Session, request: wire.RefreshRequest) -> wire.Refreshed:
     if outcome := state.stop_reason or (
         DEADLINE_PASSED if request.passed and request.passed == state.deadline else None
     ):
-        raise halt(outcome)
+        raise stop_run_failure(outcome)
     closed = approvals.closed_for_workflow(session, state.run.id, request.open_calls)
     return wire.Refreshed(deadline=state.deadline, closed_approvals=closed)

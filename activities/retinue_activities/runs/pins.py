@@ -21,7 +21,7 @@ async def check_pins(installation: Installation, flow: FlowDefinition) -> None:
     state, finished = await installation.database.read(_read_finished_steps)
     if state.run.parent_id:
         return
-    catalog = installation.agents.catalog_under(state.tree.label_versions)
+    catalog = installation.registry.catalog_under(state.tree.label_versions)
     pending = [one.step for one in flow.walk() if finished.isdisjoint(step.name for step in [*one.enclosing, one.step])]
     seen = set()
     for step in pending:

@@ -29,7 +29,7 @@ async def start_scheduled(installation: Installation, name: str, started_at: dat
     except DatabaseUnavailable:
         raise
     except RetinueError as error:
-        installation.handover.try_others(error)
+        installation.other_workers.try_others(error)
         await database.write(schedules.note_skipped, name, Firing(time=due_at, run_id=run_id, skipped=error.message))
         raise
 

@@ -3,8 +3,8 @@
 from sqlmodel import Session
 from temporalio import activity
 
-from retinue_activities.runtime.failures import halt
-from retinue_registry.records.runs import SETTLED
+from retinue_activities.runtime.failures import stop_run_failure
+from retinue_registry.records.runs import ALREADY_ENDED
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import run_state
 
@@ -36,5 +36,5 @@ def is_other_execution(run: RunRow) -> bool:
 
 def _require_ownership(state: run_state.RunState) -> run_state.RunState:
     if is_other_execution(state.run):
-        raise halt(SETTLED)
+        raise stop_run_failure(ALREADY_ENDED)
     return state

@@ -9,19 +9,19 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue_activities.runtime.log import logger
-from retinue_activities.wire import HALT, UNCONFIRMED, plain
+from retinue_activities.wire import STOP_RUN_MARKER, UNCONFIRMED, plain
 from retinue_registry.common.errors import DatabaseUnavailable
 from retinue_registry.records.runs import Outcome
 
 T = TypeVar("T")
 
 
-def halt(outcome: Outcome) -> ApplicationError:
+def stop_run_failure(outcome: Outcome) -> ApplicationError:
     """Return the activity failure that makes the workflow stop its run with this outcome."""
     assert outcome.error is not None
     return ApplicationError(
         outcome.error.message,
-        HALT,
+        STOP_RUN_MARKER,
         plain(outcome),
         type=outcome.error.code,
         non_retryable=True,

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from temporalio import activity
 
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt, leave_unanswered, retryable
-from retinue_activities.runtime.handover import HandedOver
+from retinue_activities.runtime.failures import leave_unanswered, retryable, stop_run_failure
 from retinue_activities.runtime.log import logger
+from retinue_activities.runtime.other_workers import NeedsOtherWorker
 from retinue_activities.wire import HEARTBEAT_INTERVAL, ActivitySpec, Argument, Result, plain
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.common.limits import CALLS_PER_TURN
@@ -60,13 +60,13 @@ def _as_activity_failures() -> Iterator[None]:
         if details.worker_shutdown or activity.info().is_local:
             raise retryable("worker_shutdown", "The worker stopped before the activity had finished.") from None
         leave_unanswered()  # Temporal has given the activity to another worker, or has ended its workflow.
-    except HandedOver as error:
+    except NeedsOtherWorker as error:
         raise error.as_failure() from None
     except DatabaseUnavailable as error:
         logger.warning("%s Trying again.", error)
         raise retryable(error.code, error.message) from None
     except RetinueError as error:
-        raise halt(Outcome.failed(error.code, error.message[:_LONGEST_MESSAGE])) from None
+        raise stop_run_failure(Outcome.failed(error.code, error.message[:_LONGEST_MESSAGE])) from None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from temporalio import activity
 
-from retinue_activities.runtime.failures import halt, leave_unanswered, retry_through_outages
+from retinue_activities.runtime.failures import leave_unanswered, retry_through_outages, stop_run_failure
 from retinue_activities.runtime.monitor import RunMonitor, Subscription
 from retinue_activities.runtime.user_code import detach
 from retinue_activities.wire import CANCELLED_ROOT_GRACE
@@ -29,7 +29,7 @@ class TimedOut(Exception):
     """The work exceeded its own timeout. It was asked to stop, but may still be running."""
 
 
-class Supervisor:
+class ActivitySupervisor:
     """Runs a model request or a tool inside an activity, and interrupts it on a timeout or when the run stops.
 
     The event `stop` is set on an interruption, so that blocking code can notice it.
@@ -77,7 +77,7 @@ class Supervisor:
                     lambda: self._monitor.database.read(run_state.read, self._state.run.id)
                 )
                 if outcome := self._state.stop_reason:
-                    raise _RunMustStop(halt(outcome))
+                    raise _RunMustStop(stop_run_failure(outcome))
             if timeout_at and timeout_at <= now():
                 raise TimedOut
 

@@ -30,7 +30,7 @@ class ToolActivities:
         has closed. For a `RemoteTool`, the activity returns a request, and the workflow starts the tool.
         """
         screening = Screening(self._installation, call, self.deps)
-        with self._installation.handover.trying_others():
+        with self._installation.other_workers.trying_others():
             verdict = await screening.run()
         if isinstance(verdict, wire.PendingApproval) and any(run.parks for run in screening.state.call_stack):
             await Executions(activity.client(), self._installation.database).wake_callers(current_run.run_id())

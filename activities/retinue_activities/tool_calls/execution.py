@@ -9,7 +9,7 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.runtime import current_run
 from retinue_activities.runtime.failures import retryable
 from retinue_activities.runtime.log import logger, logging_failure
-from retinue_activities.runtime.supervision import Supervisor, TimedOut
+from retinue_activities.runtime.supervision import ActivitySupervisor, TimedOut
 from retinue_activities.tool_calls import outcomes
 from retinue_activities.tool_calls.screening import Cleared
 from retinue_activities.tools.context import NotStarted, OutcomeUnknown, ToolError, UnreadableResult
@@ -29,7 +29,7 @@ async def execute(installation: Installation, call: Cleared) -> Rendered | ToolO
     """
     telemetry = installation.telemetry
     with telemetry.inside_tool(call.context.run.root_id, call.key) if telemetry else nullcontext():
-        outcome = await _run_body(Supervisor(installation.monitor, call.state, call.context._stop), call)
+        outcome = await _run_body(ActivitySupervisor(installation.monitor, call.state, call.context._stop), call)
     has_retries = call.attempt <= call.tool.retries
     if has_retries and await record_if_retryable(installation, call.tool.name, call.attempt, outcome):
         raise retryable("tool_failed", outcome.text)
@@ -50,7 +50,7 @@ async def record_if_retryable(
     return True
 
 
-async def _run_body(supervisor: Supervisor, call: Cleared) -> Rendered | ToolOutcome:
+async def _run_body(supervisor: ActivitySupervisor, call: Cleared) -> Rendered | ToolOutcome:
     """Run the tool's body under its timeout, and convert a timeout or an exception to a `ToolOutcome`."""
     tool, context = call.tool, call.context
     try:

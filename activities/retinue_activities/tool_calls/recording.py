@@ -7,7 +7,7 @@ from sqlmodel import Session
 from retinue_activities import wire
 from retinue_activities.approvals import requesting
 from retinue_activities.runtime import current_run
-from retinue_activities.runtime.failures import halt, retry_through_outages
+from retinue_activities.runtime.failures import retry_through_outages, stop_run_failure
 from retinue_activities.runtime.overtaken import give_way_if_overtaken
 from retinue_activities.tool_calls import outcomes
 from retinue_activities.tools.results import Rendered
@@ -50,7 +50,7 @@ async def record(
 
     row = await retry_through_outages(lambda: database.write(finish))
     if isinstance(row, Outcome):
-        raise halt(row)
+        raise stop_run_failure(row)
     return recorded_result(row)
 
 

@@ -12,11 +12,11 @@ from sqlmodel import Session
 
 from retinue_activities import wire
 from retinue_activities.runtime import current_run, user_code
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.tools.tool import Tool
 from retinue_registry.common import json_values
 from retinue_registry.common.errors import shortened
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.common.schema_defaults import with_defaults
 from retinue_registry.records.runs import Outcome, StoredText
 from retinue_registry.records.trials import DIVERGED, RecordedCall
@@ -61,22 +61,22 @@ class Replay:
         """
         found, run = await self._find_or_take(), self.state.run
         if not run.may_ask and (found.asked if found else self.tool.approval is True):
-            raise halt(approvals.may_not_ask(run, self.tool.name))
+            raise stop_run_failure(approvals.approval_refused_outcome(run, self.tool.name))
         if found is not None:
             if found.ends_run and found.ends_run.error:
-                raise halt(found.ends_run)
+                raise stop_run_failure(found.ends_run)
             text = found.result if isinstance(found.result, str) else json_values.dumps(found.result)
             return ToolOutcome(text, found.failure, is_json=found.is_json or not isinstance(found.result, str))
         if self.tool.read_only and not self.tool.may_need_approval:
             return None
         divergence = await self.database.read(self._divergence)
         await self.database.write(runs.request_stop, run.root_id, divergence, wake=True)
-        raise halt(divergence)
+        raise stop_run_failure(divergence)
 
     @cached_property
     def _tool_filter(self) -> dict[str, str]:
         """Return the filters that select the recorded calls which this agent made to this tool."""
-        return {"agent": self.state.run.name, "tool": offered_tool_name(self.tool.name)}
+        return {"agent": self.state.run.name, "tool": tool_name_for_model(self.tool.name)}
 
     async def _find_or_take(self) -> RecordedCall | None:
         """Return the recorded call that is assigned to this call, first assigning an unused, equal call if necessary.

@@ -22,9 +22,9 @@ from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.approvals import requesting
 from retinue_activities.runtime import current_run, user_code
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.log import logger
-from retinue_activities.runtime.supervision import Supervisor, TimedOut
+from retinue_activities.runtime.supervision import ActivitySupervisor, TimedOut
 from retinue_activities.tool_calls import outcomes
 from retinue_activities.tool_calls.recording import recorded_result
 from retinue_activities.tool_calls.replay import Replay
@@ -112,7 +112,7 @@ class Screening:
             case ToolOutcome() as refusal:
                 raise _Refused(refusal)
             case Outcome() as run_outcome:
-                raise halt(run_outcome)
+                raise stop_run_failure(run_outcome)
         if self.state.run.is_trial and (recorded := await self._supervised(self._replay())):
             return recorded
         if pending := self._pending_approval():
@@ -278,7 +278,7 @@ class Screening:
             session, self.state.run.id, self._call.key, tool.name, tool.retries
         )
         if isinstance(claim, Outcome):
-            raise halt(claim)
+            raise stop_run_failure(claim)
         if claim and isinstance(tool, RemoteTool):
             tool_calls.claim_for_workflow(session, self.state.run.id, self._call.key, self._request_id)
         return claim
@@ -287,7 +287,7 @@ class Screening:
         self, work: Coroutine[Any, Any, T], context: ToolContext | None = None, timeout: timedelta | None = None
     ) -> T:
         """Await `work` and return its result, but abort it if the run is stopped or `timeout` passes."""
-        supervisor = Supervisor(self._installation.monitor, self.state, context._stop if context else None)
+        supervisor = ActivitySupervisor(self._installation.monitor, self.state, context._stop if context else None)
         return (await supervisor.run(work, timeout)).result()
 
     def _context(self) -> ToolContext:

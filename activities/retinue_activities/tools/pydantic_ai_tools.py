@@ -87,7 +87,7 @@ class PydanticAiTool(Tool):
         return FunctionSchema(self.original)
 
 
-def adapted(given: Any, name: str | None, timeout: timedelta, **options: Any) -> PydanticAiTool:
+def adapt_tool(given: Any, name: str | None, timeout: timedelta, **options: Any) -> PydanticAiTool:
     """Convert a `pydantic_ai.Tool`, or a function that takes a `RunContext`, to a Retinue tool.
 
     If the Pydantic AI tool sets its own timeout or `requires_approval`, that setting overrides the option given here.

@@ -179,7 +179,7 @@ def well_formed(value: Any) -> Any:
     return value
 
 
-def turn_of(session: Session, run: RunRow, turn: int | None) -> tuple[int, str]:
+def find_turn(session: Session, run: RunRow, turn: int | None) -> tuple[int, str]:
     """Return a turn's number and the id of the last message that the turn sent to the model.
 
     `turn` defaults to the run's last turn. Raises `unknown_turn` if the run did not ask its model in that turn.

@@ -16,9 +16,9 @@ from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.runtime import current_run
 from retinue_activities.runtime.failures import retryable
-from retinue_activities.runtime.handover import HandedOver
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.runtime.log import logger
+from retinue_activities.runtime.other_workers import NeedsOtherWorker
 from retinue_activities.trials import datasets, grading, recording, starting
 from retinue_activities.trials.grading import EndedTrial
 from retinue_activities.upkeep.executions import Executions
@@ -48,7 +48,7 @@ class EvalActivities:
         database = self._installation.database
         row = await database.read(evals.require, current_run.run_id())
         numbers = (number for number, _ in await database.read(evals.unfinished, row.id))
-        with scopes.confined_to(scopes.Scope(row.tenant) if row.tenant else None):
+        with scopes.confined_to(scopes.TenantScope(row.tenant) if row.tenant else None):
             runner = _CaseRunner(self._installation, row)
             tasks = [asyncio.create_task(runner.run_cases(numbers)) for _ in range(row.concurrency)]
         try:
@@ -74,9 +74,9 @@ class _CaseRunner:
         """Run the cases with these numbers one after another, and store each outcome. Tasks may share the iterator."""
         for number in numbers:
             try:
-                with self._installation.handover.trying_others():
+                with self._installation.other_workers.trying_others():
                     outcome, fields = await self._run_case(number)
-            except (DatabaseUnavailable, RPCError, HandedOver):
+            except (DatabaseUnavailable, RPCError, NeedsOtherWorker):
                 raise
             except RetinueError as error:
                 outcome, fields = "failed", {"reason": f"{error.message} ({error.code})"}

@@ -17,7 +17,7 @@ from retinue_activities.app.start_requests import input_text
 from retinue_activities.app.tool_registry import ToolRegistry
 from retinue_registry.common.errors import CompilationError, Finding, RetinueError, did_you_mean
 from retinue_registry.common.field_errors import MOST_FINDINGS, list_problems, parse
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.definitions.base import Frozen
 from retinue_registry.records.trials import Case, Check
 
@@ -161,7 +161,7 @@ def _unknown_tool_problem(name: str, tools: ToolRegistry) -> str | None:
     Any name that starts with an MCP server's name is accepted, because the server is not asked for its tools.
     """
     is_of_server = name.startswith(tuple(f"{server}_" for server in tools.servers))
-    if is_of_server or tools.find(name) or name in map(offered_tool_name, tools.tools):
+    if is_of_server or tools.find(name) or name in map(tool_name_for_model, tools.tools):
         return None
     return f"There is no tool named '{name}'.{did_you_mean(name, tools.names()) or ' Check the name.'}"
 

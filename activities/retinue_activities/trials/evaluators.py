@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_evals.evaluators import EvaluationReason, Evaluator, EvaluatorContext
 
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 
 Context = EvaluatorContext[Any, Any, Any]
 
@@ -29,8 +29,8 @@ class _NamesEvaluator(Evaluator[Any, Any, Any]):
 
     def _tools(self, ctx: Context, *, called: bool) -> list[str]:
         """Return the tools in `names` that the trial called, or those that it did not call if `called` is false."""
-        made = set(map(offered_tool_name, ctx.attributes["tools"]))
-        return [name for name in self.names if (offered_tool_name(name) in made) == called]
+        made = set(map(tool_name_for_model, ctx.attributes["tools"]))
+        return [name for name in self.names if (tool_name_for_model(name) in made) == called]
 
 
 @dataclass(repr=False)

@@ -14,6 +14,6 @@ def read_original(
 ) -> tuple[runs.NewRoot, Recording | None]:
     """Return a new root with the run's settings and, unless the fork is live, the recording of its tool calls."""
     run = (state := run_state.read(session, run_id)).run
-    transcript.turn_of(session, run, turn)  # This raises if the run has no such turn.
-    recorded = None if live else recording.of_run(session, run, turn)
-    return runs.NewRoot.like(session, run, state.tree, actor), recorded
+    transcript.find_turn(session, run, turn)  # This raises if the run has no such turn.
+    recorded = None if live else recording.recording_of(session, run, turn)
+    return runs.NewRoot.from_run(session, run, state.tree, actor), recorded

@@ -57,7 +57,7 @@ def calls_under_run(session: Session, run: RunRow, from_turn: int | None = None)
     """
     chain = _resume_chain(session, run)
     if run.kind == "flow":
-        for row in StepRows(session, run.id).latest_begun().all():
+        for row in StepRows(session, run.id).own_or_resumed().all():
             yield from calls_of_step(session, run, row)
         return
     for link in chain if from_turn is None else [run]:
@@ -90,12 +90,12 @@ def calls_of_step(session: Session, run: RunRow, row: StepRow) -> Iterator[MadeC
 
 def _resume_chain(session: Session, run: RunRow) -> list[RunRow]:
     """Return the runs that this run resumes, oldest first, followed by the run itself."""
-    return [one for run_id in carry_over.with_resumed(session, run.id) if (one := runs.find(session, run_id))]
+    return [one for run_id in carry_over.resume_chain(session, run.id) if (one := runs.find(session, run_id))]
 
 
 def latest_callees(session: Session, run: RunRow) -> dict[str, RunRow]:
     """Return the newest child run for each call key, among the children of this run and of the runs that it resumes."""
-    query = select(RunRow).where(col(RunRow.parent_id).in_(carry_over.with_resumed(session, run.id)))
+    query = select(RunRow).where(col(RunRow.parent_id).in_(carry_over.resume_chain(session, run.id)))
     oldest_first = session.exec(query.order_by(col(RunRow.created_at), col(RunRow.number)))
     return {str(child.call_key): child for child in oldest_first}
 

@@ -40,7 +40,7 @@ def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
     if tree.pruned:
         raise RetinueError("unknown_run", f"The run '{root_id}' is being pruned. Choose another run.")
     own_budget = runs.definition_of(session, root).budget.over(default_budget)
-    recording = of_run(session, root).model_copy(
+    recording = recording_of(session, root).model_copy(
         update={
             "run_id": root.id,
             "name": root.name,
@@ -80,7 +80,7 @@ def with_files(session: Session, case: Case) -> Case:
     return case.model_copy(update={"metadata": CaseMetadata(recording=recorded.model_copy(update={"files": kept}))})
 
 
-def of_run(session: Session, run: RunRow, from_turn: int | None = None) -> Recording:
+def recording_of(session: Session, run: RunRow, from_turn: int | None = None) -> Recording:
     """Return a recording of the tool calls and answers of this run and its callees, in order of time.
 
     If `from_turn` is given, the recording has only what a fork starting at that turn would still need.
@@ -88,7 +88,9 @@ def of_run(session: Session, run: RunRow, from_turn: int | None = None) -> Recor
     made = sorted(calls_under_run(session, run, from_turn), key=lambda one: one.time)
     mcp_tools = {
         tool["mcp"]: RecordedTool(description=tool["description"], parameters=tool["parameters"])
-        for offer in requests.offers_to(session, [member.id for member in carry_over.members_of(session, run)])
+        for offer in requests.prompts_and_tools_of(
+            session, [member.id for member in carry_over.with_resumed_and_descendants(session, run)]
+        )
         for tool in offer["tools"]
         if "mcp" in tool
     }
@@ -101,7 +103,7 @@ def callee_ends(session: Session, root: RunRow) -> dict[str, CalleeEnds]:
 
     Failures in the earlier runs that the root resumes are not counted.
     """
-    callees = [run for run in carry_over.members_of(session, root) if run.parent_id]
+    callees = [run for run in carry_over.with_resumed_and_descendants(session, root) if run.parent_id]
     completed = Counter(run.name for run in callees if run.status == RunStatus.COMPLETED)
     failed = Counter(run.name for run in callees if run.root_id == root.id and run.error_code)
     failed += Counter(event.details["agent"] for event in events.of_tree(session, root.id, "child.refused"))
@@ -110,7 +112,7 @@ def callee_ends(session: Session, root: RunRow) -> dict[str, CalleeEnds]:
 
 def _earlier_conversation(session: Session, root: RunRow) -> tuple[SentMessage, ...]:
     """Return the conversation's messages that came before this run's input in its first request to the model."""
-    for run_id in carry_over.with_resumed(session, root.id):
+    for run_id in carry_over.resume_chain(session, root.id):
         if messages.find(session, head := transcript.request_id(run_id, 1)):
             history = summaries.load(session, head).whole
             return transcript.entries(fit_transcript(history, "openai"))[:-1]

@@ -46,7 +46,7 @@ def create_fork(
     tree = session.get_one(TreeRow, run.id)
     tree.forked_from, tree.forked_at_turn = original_id, turn
     _share_files(session, original.tree, tree)
-    head = transcript.turn_of(session, original.run, turn)[1]
+    head = transcript.find_turn(session, original.run, turn)[1]
     run.head, run.input_sent = messages.copy(session, head, run.id, run.id), True
     audit.add(
         session, "run.forked", root.started_by, run.tenant, run_id=original_id, forked_as=run.id, live=not run.is_trial

@@ -146,7 +146,7 @@ class Executions:
             await self._record_outcome(run_id, outcome_of_status(None, was_opened=run.started_at is not None))
 
     async def _record_outcome(self, run_id: str, outcome: Outcome) -> None:
-        run = await self.database.write(runs.settle, run_id, outcome)
+        run = await self.database.write(runs.record_outcome, run_id, outcome)
         if run.stop:
             await self.cancel_descendants(run)
 

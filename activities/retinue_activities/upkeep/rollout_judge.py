@@ -38,4 +38,4 @@ async def _judge(installation: Installation, label: str, *, is_own_queue: bool) 
             pass
         if due == "release":
             # A worker of another queue may just lack the label's tools, so its failed check must not stop the rollout.
-            await finish_rollout(installation.agents, label, may_refuse=is_own_queue)
+            await finish_rollout(installation.registry, label, may_refuse=is_own_queue)

@@ -71,7 +71,7 @@ def format_duration(duration: timedelta) -> str:
     return ("-" if duration < timedelta() else "") + ("".join(terms) or "0s")
 
 
-def roughly(duration: timedelta, units: int = 2) -> str:
+def format_rough_duration(duration: timedelta, units: int = 2) -> str:
     """Format a duration with only its largest units, such as `6d23h`."""
     exact = format_duration(timedelta(seconds=max(0, round(duration.total_seconds()))))
     return "".join(re.findall(r"\d+[a-z]", exact)[:units])

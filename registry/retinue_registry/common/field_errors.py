@@ -51,7 +51,9 @@ def parse(model: type[Model], value: object) -> Model:
         return model.model_validate(value)
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False)
-        raise CompilationError([*_findings(model, problems[:MOST_FINDINGS]), *left_out(len(problems))]) from None
+        raise CompilationError(
+            [*_findings(model, problems[:MOST_FINDINGS]), *more_problems_finding(len(problems))]
+        ) from None
 
 
 def parse_input(model: type[Model], value: object) -> Model:
@@ -62,7 +64,7 @@ def parse_input(model: type[Model], value: object) -> Model:
         raise RetinueError("invalid_input", str(error)) from None
 
 
-def left_out(problems: int) -> list[Finding]:
+def more_problems_finding(problems: int) -> list[Finding]:
     """Return a finding that says how many problems are not shown, or no finding if `MOST_FINDINGS` covers them all."""
     message = f"There are {problems - MOST_FINDINGS:,} more problems. Fix the ones above first."
     return [Finding("invalid_field", message)] if problems > MOST_FINDINGS else []
@@ -83,7 +85,7 @@ def problems_of(error: ValueError) -> list[Problem]:
     if not isinstance(error, ValidationError):
         return [Problem("", str(error) if isinstance(error, Mismatch) else f"Not plain JSON: {error}")]
     return [
-        Problem(shortened(path_of(problem["loc"])), own_message(problem) or problem["msg"])
+        Problem(shortened(path_of(problem["loc"])), validator_message(problem) or problem["msg"])
         for problem in error.errors()[:MOST_PROBLEMS_SHOWN]
     ]
 
@@ -113,10 +115,10 @@ def _message(model: type[BaseModel], problem: ErrorDetails) -> str:
             return f"Unknown field. If this is a {kind}, add `kind: {kind}`."
         fields = ", ".join(_fields_beside(model, problem))
         return "Unknown field." + (_suggestion(model, problem) or f" The fields here are: {fields}.")
-    return own_message(problem) or _REWORDED.get(problem["type"], f"{problem['msg']}.")
+    return validator_message(problem) or _REWORDED.get(problem["type"], f"{problem['msg']}.")
 
 
-def own_message(problem: ErrorDetails) -> str | None:
+def validator_message(problem: ErrorDetails) -> str | None:
     """Return the message of the `ValueError` that a validator raised, without pydantic's prefix.
 
     Returns `None` if the problem is of any other kind.

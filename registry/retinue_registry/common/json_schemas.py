@@ -41,7 +41,7 @@ _UNEXPLAINED = [Problem("", "It breaks the schema, in a place that takes too lon
 _TIME = r"\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?"
 
 
-def as_typed(text: str, schema: Mapping[str, Any] | None) -> Any:
+def parse_typed_text(text: str, schema: Mapping[str, Any] | None) -> Any:
     """Interpret text that a person typed, as JSON or else as a plain string.
 
     The text stays a string if it is not JSON, or if the schema accepts the string but not the parsed value.

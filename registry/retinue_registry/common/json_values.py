@@ -42,7 +42,7 @@ def parse_json(text: str, what: str) -> Any:
         raise RetinueError("invalid_input", f"{what} is not JSON: {error}. Fix the syntax.") from None
 
 
-def as_arguments(text: str) -> dict[str, Any]:
+def parse_arguments(text: str) -> dict[str, Any]:
     """Parse the JSON object that a person typed as a tool call's arguments."""
     try:
         if isinstance(args := loads(text), dict):

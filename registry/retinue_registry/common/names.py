@@ -124,7 +124,7 @@ def portable_tool_name(name: str) -> str:
     return _with_checksum(f"tool_{_UNPORTABLE_CHARACTER.sub('_', name[:NAME_CHARACTERS])}", name)
 
 
-def offered_tool_name(name: str) -> str:
+def tool_name_for_model(name: str) -> str:
     """Return the name that a model sees for the tool registered as `name`.
 
     Converting the result again changes nothing.

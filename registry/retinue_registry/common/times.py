@@ -61,7 +61,7 @@ def end_of_sleep(value: object) -> datetime:
     raise ValueError("A sleep takes a duration such as 2d, or a time such as 2026-03-31T14:00Z, within 10 years.")
 
 
-def spelt_out(moment: datetime) -> str:
+def format_long_time(moment: datetime) -> str:
     """Format a time in its own time zone, such as `Sunday 28 March 2027, 03:00 CEST`."""
     clock = f"{moment:%H:%M:%S}".removesuffix(":00")
     return f"{moment:%A} {moment.day} {moment:%B %Y}, {clock} {moment:%Z}"

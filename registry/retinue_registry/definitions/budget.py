@@ -49,7 +49,7 @@ class Budget(Frozen):
         return hash(tuple(self.model_dump().items()))
 
 
-def typed_limits(**given: str | None) -> dict[str, str | None]:
+def parse_limits(**given: str | None) -> dict[str, str | None]:
     """Convert limits that a person typed to a budget's fields. `none` removes a limit, and `None` omits the field."""
     return {
         name: None if text.lower() in ("none", "null") else text for name, text in given.items() if text is not None

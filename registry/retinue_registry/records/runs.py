@@ -92,7 +92,7 @@ DEADLINE_PASSED = Outcome.cancelled(
     "child_deadline_exceeded", "The run was stopped at its deadline: its child_deadline, or its timeout."
 )
 TERMINATED = Outcome.cancelled("run_terminated", "The run's workflow was terminated in Temporal.")
-SETTLED = Outcome.failed(
+ALREADY_ENDED = Outcome.failed(
     "run_settled", "This run has already ended, or was reset, which is not supported. Use `retinue runs resume`."
 )
 CUT_OFF = Outcome(

@@ -14,7 +14,7 @@ from retinue_registry.store.sql.tables import SessionRow
 LIFETIME = timedelta(days=14)
 
 
-def begin(session: Session, token_digest: str) -> str:
+def start(session: Session, token_digest: str) -> str:
     """Store a new sign-in for the token with this digest, and return the secret to put in the cookie."""
     delete_batch(session, SessionRow, col(SessionRow.expires_at) <= now())
     secret = secrets.token_urlsafe()

@@ -145,7 +145,7 @@ def delete(session: Session, name: str) -> None:
     make_current(session, name, 0)
 
 
-def advance(session: Session, base: Snapshot) -> bool:
+def advance_revision(session: Session, base: Snapshot) -> bool:
     """Increase the catalog's revision at the start of a change to definitions or labels.
 
     Return False, and change nothing, if another change has been made since the snapshot `base` was read.

@@ -2,7 +2,7 @@
 
 import asyncio
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from retinue_registry.common import limits
 from retinue_registry.common.errors import Finding
@@ -11,7 +11,7 @@ from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.files.loading import DefinitionOrPath
 from retinue_registry.files.rendering import unified_diff
 from retinue_registry.records.base import build_request
-from retinue_registry.sources import DATABASE, AgentVersion, Catalog
+from retinue_registry.sources import DATABASE, AgentVersion
 from retinue_registry.store import versions
 from retinue_registry.versioning import changing
 from retinue_registry.versioning.call_graph import Caller, CallGraph
@@ -29,15 +29,6 @@ class Agents:
         self._registry = registry
         self._database = registry.database
         self._kind = kind
-
-    @property
-    def catalog(self) -> Catalog:
-        """The catalog that resolves a reference across all sources."""
-        return self._registry.catalog
-
-    def catalog_under(self, label_versions: Mapping[str, int] | None) -> Catalog:
-        """Return the catalog of a tree that uses labels."""
-        return self._registry.catalog_under(label_versions)
 
     async def get(self, name: str, version: int | None = None) -> AgentVersion:
         """An agent's current definition, or the one at `version`. `name@3` and `name@label` work too."""

@@ -46,7 +46,7 @@ class Draft:
         """Returns False, and does nothing, if another change has come since the snapshot."""
 
         def unless_stale(session: Session) -> bool:
-            if is_fresh := versions.advance(session, self.snapshot):
+            if is_fresh := versions.advance_revision(session, self.snapshot):
                 work(session)
             return is_fresh
 

@@ -173,7 +173,7 @@ async def finish_rollout(registry: Registry, label: str, *, may_refuse: bool) ->
         if (rollout := rollouts.lock_running(session, label)) is None or not judging.has_passed_step(rollout):
             return  # Another worker or an admin was first.
         if refusal:
-            rollouts.stop_by_itself(session, rollout, f"Its last step passed, but it cannot be released. {refusal}")
+            rollouts.stop_automatically(session, rollout, f"Its last step passed, but it cannot be released. {refusal}")
         else:
             labels.release(session, draft.snapshot, label, audit.RETINUE)
 
@@ -183,7 +183,7 @@ async def finish_rollout(registry: Registry, label: str, *, may_refuse: bool) ->
 async def _draft_of(registry: Registry, label: str) -> tuple[Draft, LabelRow]:
     draft = await registry.draft()
     if (row := draft.snapshot.labels.get(label)) is None:
-        raise labels.unknown(label)
+        raise labels.unknown_label(label)
     return draft, row
 
 

@@ -29,7 +29,7 @@ def store(
         based_on = {
             name: base.labels[label].based_on[name] if name in kept else base.current_number(name) for name in held
         }
-        labels.hold(session, label, held, based_on, author)
+        labels.save(session, label, held, based_on, author)
 
 
 def roll_back(draft: Draft, saved: Sequence[SavedAgent], author: str, note: str, session: Session) -> None:
@@ -40,4 +40,4 @@ def roll_back(draft: Draft, saved: Sequence[SavedAgent], author: str, note: str,
 
 def delete(name: str, session: Session) -> None:
     versions.delete(session, name)
-    labels.forget(session, name)
+    labels.remove_agent(session, name)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.common.names import check_name, offered_tool_name
+from retinue_registry.common.names import check_name, tool_name_for_model
 
 GET_RUN, CANCEL_RUN = "get_run", "cancel_run"
 
@@ -15,7 +15,7 @@ def check_exposed(names: Sequence[str]) -> list[str]:
         if not isinstance(name, str):
             raise RetinueError("invalid_setting", 'Name what is to be served, as in app.expose("triage", "invoices").')
         try:
-            tool = offered_tool_name(check_name(name))
+            tool = tool_name_for_model(check_name(name))
         except ValueError as error:
             raise RetinueError("invalid_setting", f"Cannot expose that. {error}") from None
         if by_tool.setdefault(tool, name) != name:

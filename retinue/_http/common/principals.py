@@ -58,7 +58,7 @@ class Authentication:
         if self.access.holder_of(token) is None:
             return None
         with scopes.confined_to(None):
-            return await self._database.write(sessions.begin, digest_of(token))
+            return await self._database.write(sessions.start, digest_of(token))
 
     async def sign_out(self, request: Request) -> None:
         if secret := request.cookies.get(COOKIE):
@@ -86,10 +86,10 @@ def _add_tokens(access: Access, text: str) -> None:
         access.add_token(token, principal)
 
 
-def _scope_of(principal: Principal) -> scopes.Scope | None:
+def _scope_of(principal: Principal) -> scopes.TenantScope | None:
     if principal.role == "user":
-        return scopes.Scope(principal.tenant or "", principal.name)
-    return None if principal.tenant is None else scopes.Scope(principal.tenant)
+        return scopes.TenantScope(principal.tenant or "", principal.name)
+    return None if principal.tenant is None else scopes.TenantScope(principal.tenant)
 
 
 def _requiring(role: Role, *, or_user: bool = False, no_tenant: bool = False) -> Any:

@@ -16,10 +16,10 @@ from pydantic import BaseModel
 from retinue._http.common.proxies import DOT_MARK
 from retinue._http.common.refusals import message_for_caller
 from retinue_activities.approvals.who_may_decide import is_approver
-from retinue_registry.common.durations import roughly
+from retinue_registry.common.durations import format_rough_duration
 from retinue_registry.common.names import escape_controls
 from retinue_registry.common.system import now
-from retinue_registry.common.times import spelt_out
+from retinue_registry.common.times import format_long_time
 from retinue_registry.records.approvals import step_key_of
 from retinue_registry.records.links import DOT_SEGMENTS
 from retinue_registry.records.runs import count_finished_items
@@ -90,7 +90,7 @@ def clipped(value: object, length: int = _LONGEST_SHOWN) -> str:
 
 
 def _span(duration: timedelta) -> str:
-    return f"{duration.total_seconds():.1f}s" if duration < timedelta(minutes=1) else roughly(duration)
+    return f"{duration.total_seconds():.1f}s" if duration < timedelta(minutes=1) else format_rough_duration(duration)
 
 
 def _dollars(cost: float | None) -> str:
@@ -100,7 +100,7 @@ def _dollars(cost: float | None) -> str:
 
 
 def _ago(time: datetime) -> str:
-    return "just now" if now() - time < timedelta(minutes=1) else f"{roughly(now() - time, units=1)} ago"
+    return "just now" if now() - time < timedelta(minutes=1) else f"{format_rough_duration(now() - time, units=1)} ago"
 
 
 _TEMPLATES = jinja2.Environment(
@@ -120,13 +120,13 @@ _TEMPLATES.filters |= {
     "text": _as_text,
     "clipped": clipped,
     "span": _span,
-    "spelt_out": spelt_out,
+    "format_long_time": format_long_time,
     "dollars": _dollars,
     "ago": _ago,
     "step_key": step_key_of,
     "finished_items": count_finished_items,
     "top_spender": top_spender,
     "count": "{:,}".format,
-    "left": lambda time: roughly(time - now()),
+    "left": lambda time: format_rough_duration(time - now()),
     "elapsed": lambda run: _span((run.ended_at or now()) - run.created_at),
 }

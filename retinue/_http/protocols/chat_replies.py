@@ -84,7 +84,7 @@ class Reply:
             if piece := text.up_to(self.served.words_for(run)):
                 send(piece)
         elif await reading.has_called_tools(self.served.app._engine, self.run_id):
-            await self.served.note_unanswered(self.run_id)  # The stream's status was 200, so its client may retry.
+            await self.served.mark_unanswered(self.run_id)  # The stream's status was 200, so its client may retry.
         return run
 
     async def _finish_reason(self, run: Run) -> Literal["stop", "length"]:

@@ -13,7 +13,7 @@ from retinue._http.common.access import Principal
 from retinue._http.common.current_app import App
 from retinue._http.common.principals import ViewerOrUser
 from retinue._operations import reading
-from retinue._operations.starting import client_attempt, id_for_key, launch, note_unanswered, record_run
+from retinue._operations.starting import client_attempt, id_for_key, launch, mark_unanswered, record_run
 from retinue_activities.app.start_requests import StartRequest
 from retinue_activities.runtime.log import logging_failure
 from retinue_activities.runtime.user_code import detach
@@ -81,7 +81,7 @@ class Exposed:
         recording = detach(record_run(engine, request, who.name, attempt=attempt, strict=True))
 
         async def note_unanswered_once_recorded() -> None:
-            await self.note_unanswered((await recording)[0].id)
+            await self.mark_unanswered((await recording)[0].id)
 
         try:
             run, budget = await asyncio.shield(recording)
@@ -106,15 +106,15 @@ class Exposed:
                 )
             return working.result()
         except BaseException:
-            await asyncio.shield(detach(self.note_unanswered(run_id)))
+            await asyncio.shield(detach(self.mark_unanswered(run_id)))
             raise
         finally:
             working.cancel()
             stopping.cancel()
 
-    async def note_unanswered(self, run_id: str) -> None:
+    async def mark_unanswered(self, run_id: str) -> None:
         with logging_failure("Noting that a client has gone"):
-            await note_unanswered(self.app._engine, run_id)
+            await mark_unanswered(self.app._engine, run_id)
 
     async def run(self, run_id: str) -> Run:
         """A root of an exposed name, without its callees."""

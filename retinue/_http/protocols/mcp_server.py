@@ -28,7 +28,7 @@ from retinue._http.protocols.exposed import Exposed, Served, id_and_status
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import RetinueError, shortened
 from retinue_registry.common.field_errors import parse
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.definitions.references import split_reference
 from retinue_registry.records.runs import Run
 
@@ -75,7 +75,7 @@ class _Exchange(Response):
 
     async def _start(self, context: Context, tool: str, arguments: dict[str, Any]) -> CallToolResult:
         served = self._served
-        name = next((one for one in served.references if offered_tool_name(split_reference(one)[0]) == tool), None)
+        name = next((one for one in served.references if tool_name_for_model(split_reference(one)[0]) == tool), None)
         if name is None or (found := await served.find(name)) is None:
             raise MCPError(INVALID_PARAMS, f"There is no tool {shortened(tool)!r} here. List the tools.")
         shape: Any = mcp_tools.AgentArguments if found.definition.kind == "agent" else mcp_tools.FlowArguments

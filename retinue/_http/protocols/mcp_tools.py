@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from retinue._http.common.exposure import CANCEL_RUN, GET_RUN
 from retinue_registry.common import limits
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.definitions.flows import Definition
 
 WAIT_SECONDS = 45  # Clients give up on a call after about 60.
@@ -60,7 +60,7 @@ FOR_RUNS = [
 def tool_for(definition: Definition) -> Tool:
     schema = definition.output_schema if definition.kind == "agent" else None
     return Tool(
-        name=offered_tool_name(definition.name),
+        name=tool_name_for_model(definition.name),
         title=definition.name,
         description=definition.description or f"Run the {definition.kind} {definition.name}.",
         input_schema=(AgentArguments if definition.kind == "agent" else FlowArguments).model_json_schema(),

@@ -102,9 +102,9 @@ async def approve(
     async def request_for(id: str) -> ApproveRequest:
         fields: dict[str, Any] = {"reason": reason, "remember": "all" if remember_all else remember}
         if args is not None:
-            fields["args"] = json_values.as_arguments(args)
+            fields["args"] = json_values.parse_arguments(args)
         if answer is not None:  # Each question's own schema says how the typed text is read.
-            fields["answer"] = json_schemas.as_typed(answer, (await app.approvals.get(id)).answer_schema)
+            fields["answer"] = json_schemas.parse_typed_text(answer, (await app.approvals.get(id)).answer_schema)
         return parse(ApproveRequest, fields)
 
     return await _decide_each(output, app, "Approve", request_for, actor(by, groups), ids or [], run, step, yes)

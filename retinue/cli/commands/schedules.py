@@ -11,7 +11,7 @@ from retinue.cli.loading import load_app
 from retinue.cli.options import After, By, Groups, actor
 from retinue.cli.terminal.output import Limit, Output, plain, table
 from retinue.cli.terminal.views import local_time, status_view
-from retinue_registry.common.times import spelt_out
+from retinue_registry.common.times import format_long_time
 from retinue_registry.records.schedules import Schedule
 
 commands = typer.Typer(help="Inspect, pause and trigger the schedules that apply has saved.", no_args_is_help=True)
@@ -48,7 +48,7 @@ async def show(output: Output, name: Name) -> None:
         *([plain(f"It cannot start: {found.problem}", "red")] if found.problem else []),
         *([] if found.synced else ["No worker has given Temporal its latest change yet."]),
         "\nIt is paused." if found.paused else "\nNext:",
-        *(f"  {spelt_out(time)}" for time in found.next_times),
+        *(f"  {format_long_time(time)}" for time in found.next_times),
         f"\n{found.started:,} started, {found.skipped:,} skipped",
         *([table(["DUE", "STATUS", "RUN"], rows)] if rows else []),
     )
@@ -86,4 +86,4 @@ async def delete(output: Output, name: Name, by: By = None) -> None:
 
 
 def _next(schedule: Schedule) -> str:
-    return "paused" if schedule.paused else "".join(map(spelt_out, schedule.next_times[:1]))
+    return "paused" if schedule.paused else "".join(map(format_long_time, schedule.next_times[:1]))

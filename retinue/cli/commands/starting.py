@@ -22,7 +22,7 @@ from retinue.cli.terminal.views import repeated_calls_view
 from retinue_registry.common import limits
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.json_values import parse_json
-from retinue_registry.definitions.budget import typed_limits
+from retinue_registry.definitions.budget import parse_limits
 from retinue_registry.definitions.references import parse_version
 from retinue_registry.records.approvals import as_actor
 from retinue_registry.records.base import build_request
@@ -111,7 +111,7 @@ async def run(
         "input": parse_json(text, "The input") if json_input else text,
         "metadata": None if metadata is None else parse_json(metadata, "--metadata"),
         "history": None if history is None else parse_json(history, "--history"),
-        "budget": typed_limits(**budget),
+        "budget": parse_limits(**budget),
         "stream": detach or stream or output.is_live,
     }
     app, fields["files"] = load_app(), read_files(paths)
@@ -150,7 +150,7 @@ async def resume(
     """Go on with a run that did not complete, or with those that match, each as a new run."""
     from retinue._operations import resuming
 
-    app, target, options["budget"] = load_app(), parse_version(version), typed_limits(**budget)
+    app, target, options["budget"] = load_app(), parse_version(version), parse_limits(**budget)
     if id is None and isinstance(target, int):
         filters["version"], target = target, None
     target = parse_version(to_version) or target

@@ -46,11 +46,13 @@ class Prompt:
         match (await self._ask(f"[a]pprove,{edit} [r]eject or [s]kip?")).lower():
             case "a" | "approve" | "y" | "yes":
                 schema = self._approval.answer_schema
-                answer = None if schema is None else json_schemas.as_typed(await self._ask("Your answer:"), schema)
+                answer = (
+                    None if schema is None else json_schemas.parse_typed_text(await self._ask("Your answer:"), schema)
+                )
                 await self._approvals.approve(id, by=by, answer=answer)
             case "e" | "edit" if edit:
                 await self._approvals.approve(
-                    id, by=by, args=json_values.as_arguments(await self._ask("All arguments, as JSON:"))
+                    id, by=by, args=json_values.parse_arguments(await self._ask("All arguments, as JSON:"))
                 )
             case "r" | "reject" | "n" | "no":
                 await self._approvals.reject(id, by=by, reason=await self._ask("Why?") or None)

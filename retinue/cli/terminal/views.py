@@ -8,7 +8,7 @@ from rich.text import Text
 
 from retinue.cli.terminal.output import one_line, plain
 from retinue_registry.common import json_values
-from retinue_registry.common.durations import format_duration, roughly
+from retinue_registry.common.durations import format_duration, format_rough_duration
 from retinue_registry.common.system import now
 from retinue_registry.records.approvals import Approval, ApprovalStatus, step_key_of
 from retinue_registry.records.runs import Event, RepeatedCall, Run, Usage
@@ -58,7 +58,7 @@ def call_view(approval: Approval, as_asked: bool = False) -> str:
 def time_left(approval: Approval) -> str:
     if approval.status is not ApprovalStatus.PENDING:
         return ""
-    return roughly(approval.expires_at - now()) if approval.expires_at else "no limit"
+    return format_rough_duration(approval.expires_at - now()) if approval.expires_at else "no limit"
 
 
 def approval_view(approval: Approval) -> Text:

@@ -95,7 +95,7 @@ def request(
         row.decided_by, row.decided_at, row.rule_id = rule.author.name, now(), rule.id
         audit.add(session, "rule.applied", row.path[-1], row.tenant, row.id, rule.id, **asked)
     elif not run.may_ask:
-        return may_not_ask(run, str(row.tool))
+        return approval_refused_outcome(run, str(row.tool))
     else:
         expiry.end_by_cutoff(row, state.next_cutoff)
         pauses.count_approval(session, state.call_stack, +1)
@@ -105,7 +105,7 @@ def request(
     return row
 
 
-def may_not_ask(run: RunRow, tool: str) -> Outcome:
+def approval_refused_outcome(run: RunRow, tool: str) -> Outcome:
     """Return the failed outcome of a sub-agent that called a tool which needs approval, but may not ask for it."""
     message = (
         f"'{run.name}' called the tool '{tool}', which needs approval. A sub-agent cannot ask for one "

@@ -47,7 +47,7 @@ def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, act
     )
 
 
-def in_force(session: Session, after: str | None, limit: int | None) -> list[StandingRule]:
+def page(session: Session, after: str | None, limit: int | None) -> list[StandingRule]:
     """Return one page of standing rules, or all of them from oldest to newest if `after` and `limit` are `None`."""
     # Pages are ordered by id, so that a page's last id still works as a cursor after that rule is revoked.
     order = col(RuleRow.created_at) if after is None and limit is None else col(RuleRow.id)

@@ -31,7 +31,7 @@ def append(session: Session, run: RunRow, message_id: str, body: Body, is_respon
     run.head = message_id
 
 
-def begin_with(session: Session, run: RunRow, earlier: Sequence[Body]) -> None:
+def start_with(session: Session, run: RunRow, earlier: Sequence[Body]) -> None:
     """Start a new root run's transcript with the messages that come before the run's input."""
     rows = []
     for number, body in enumerate(earlier, 1):

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, exists, select, update
 from sqlmodel import Session, col
 
-from retinue_registry.common.names import offered_tool_name
+from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.records.trials import RecordedAnswer, RecordedCall, RecordedTool, Recording
 from retinue_registry.store.content import texts
 from retinue_registry.store.sql import inserts
@@ -27,7 +27,7 @@ def install(session: Session, tree: TreeRow, recording: Recording) -> None:
     """Store a copy of a recording's calls, answers and MCP tools for a trial's tree."""
     if recording.mcp_tools:
         tree.mcp_tools = texts.put(session, tree.root_id, _MCP_TOOLS.dump_json(recording.mcp_tools).decode())
-    calls = [(one.agent, offered_tool_name(one.tool), one.caller, one.args, one) for one in recording.calls]
+    calls = [(one.agent, tool_name_for_model(one.tool), one.caller, one.args, one) for one in recording.calls]
     rows = [
         {"agent": agent, "tool": tool, "caller": caller, "args": args, "recorded": one.model_dump(exclude={"args"})}
         for agent, tool, caller, args, one in [
@@ -74,13 +74,13 @@ def take(session: Session, tree: TreeRow, position: int, call_key: str) -> None:
     )
 
 
-def give_back(session: Session, tree: TreeRow, run_id: str) -> None:
+def release(session: Session, tree: TreeRow, run_id: str) -> None:
     """Free the recorded calls that a run has taken, so that the run which redoes its work can take them."""
     by_run = col(RecordedCallRow.taken_by).startswith(f"{run_id}#", autoescape=True)
     session.connection().execute(update(RecordedCallRow).where(*_conditions(tree), by_run).values(taken_by=""))
 
 
-def give_back_unanswered(session: Session, tree: TreeRow) -> None:
+def release_unanswered(session: Session, tree: TreeRow) -> None:
     """Free the recorded calls that were taken by tool calls which stopped before they stored a result."""
     is_answered = exists().where(col(ToolCallRow.key) == RecordedCallRow.taken_by)
     is_taken = col(RecordedCallRow.taken_by) != ""

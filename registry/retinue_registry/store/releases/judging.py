@@ -45,7 +45,7 @@ def judge(session: Session, label: str) -> NextAction:
         reason = (
             f"The label is worse: {label_bad:,} of its {label_units:,} units were bad, against {bad:,} of {units:,}."
         )
-        rollouts.stop_by_itself(session, row, reason)
+        rollouts.stop_automatically(session, row, reason)
         return "wait"
     return "judge_again" if len(batch) == _BATCH_SIZE else _advance_if_due(session, row)
 
@@ -131,7 +131,7 @@ def _advance_if_due(session: Session, row: RolloutRow) -> NextAction:
     # The statistical test needs both sides, so it finds nothing at 100%, or if only the label has the agent.
     if not compared_with and 2 * bad > units:
         reason = f"{bad:,} of the label's {units:,} units were bad in this step, with no current ones to compare."
-        rollouts.stop_by_itself(session, row, reason)
+        rollouts.stop_automatically(session, row, reason)
         return "wait"
     if later := [percent for percent in row.plan.steps if percent > row.percent]:
         rollouts.move_to(session, row, later[0], f"The step at {row.percent:g}% has passed.")

@@ -1,4 +1,4 @@
-"""Storing labels. Callers run `versions.advance` in the same transaction first, so no two changes overlap."""
+"""Storing labels. Callers run `versions.advance_revision` in the same transaction first, so no two changes overlap."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from retinue_registry.store.releases import rollouts
 from retinue_registry.store.sql.tables import LabelRow, RolloutRow
 
 
-def unknown(name: str) -> RetinueError:
+def unknown_label(name: str) -> RetinueError:
     """Return the error to raise for a label that does not exist."""
     message = f"There is no label named '{name}'. Check the name, or apply definitions to it first."
     return RetinueError("unknown_label", message, Remedy.LIST_LABELS)
@@ -22,7 +22,7 @@ def unknown(name: str) -> RetinueError:
 
 def get(session: Session, name: str) -> Label:
     if (row := session.get(LabelRow, name)) is None:
-        raise unknown(name)
+        raise unknown_label(name)
     return Label.model_validate(dict(row))
 
 
@@ -40,7 +40,7 @@ def require_versions(label: Label | LabelRow) -> dict[str, int]:
     return label.versions
 
 
-def hold(session: Session, name: str, held: Mapping[str, int], based_on: Mapping[str, int], author: str) -> None:
+def save(session: Session, name: str, held: Mapping[str, int], based_on: Mapping[str, int], author: str) -> None:
     """Create or reopen a label, and set its versions to `held`.
 
     `based_on` has the version that each of the label's versions would replace. The versions cannot change while a
@@ -61,7 +61,7 @@ def hold(session: Session, name: str, held: Mapping[str, int], based_on: Mapping
     session.add(row.sqlmodel_update(fields) if row else LabelRow(name=name, **fields))
 
 
-def forget(session: Session, agent: str) -> None:
+def remove_agent(session: Session, agent: str) -> None:
     """Remove a deleted agent from every label."""
     for row in session.exec(select(LabelRow)).all():
         if agent in row.versions:

@@ -56,7 +56,7 @@ def stop(session: Session, label: str, actor: str) -> None:
         audit.add(session, "rollout.stopped", actor, "", label=label)
 
 
-def stop_by_itself(session: Session, row: RolloutRow, reason: str) -> None:
+def stop_automatically(session: Session, row: RolloutRow, reason: str) -> None:
     """Stop a rollout on Retinue's own decision, and write the reason to the audit log."""
     end(session, row, "stopped", reason)
     audit.add(session, "rollout.stopped", audit.RETINUE, "", label=row.label, reason=reason)

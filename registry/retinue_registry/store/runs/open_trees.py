@@ -9,4 +9,4 @@ from retinue_registry.store.tree import sent_events
 def are_all_at_rest(session: Session) -> bool:
     """Return whether every open tree only waits, so that the test kit can stop expecting progress."""
     roots = session.exec(select(RunRow.root_id).where(col(RunRow.ended_at).is_(None)).distinct()).all()
-    return all(sent_events.is_at_rest(session, root_id) for root_id in roots)
+    return all(sent_events.is_only_waiting(session, root_id) for root_id in roots)

@@ -49,6 +49,6 @@ def has_called_tools(session: Session, root_id: str) -> bool:
     return session.exec(select(ToolCallRow.root_id).where(ToolCallRow.root_id == root_id).limit(1)).first() is not None
 
 
-def note_unanswered(session: Session, run_id: str) -> None:
+def mark_unanswered(session: Session, run_id: str) -> None:
     """Record that the client which started this run got no reply, so that its next equal request gets the same run."""
     run_state.lock(session, run_id).tree.is_unanswered = True

@@ -38,7 +38,7 @@ def at_turn(session: Session, run_id: str, turn: int) -> tuple[RequestRow, Promp
     return session.exec(query.order_by(col(RequestRow.turn).desc()).limit(1)).first()
 
 
-def offers_to(session: Session, run_ids: Sequence[str]) -> list[dict[str, Any]]:
+def prompts_and_tools_of(session: Session, run_ids: Sequence[str]) -> list[dict[str, Any]]:
     """Return each distinct combination of prompt and tools that was sent to a model in these runs."""
     return [session.get_one(PromptAndToolsRow, digest).offer for digest in sorted(_prompt_digests(session, run_ids))]
 

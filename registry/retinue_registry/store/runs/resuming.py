@@ -67,7 +67,7 @@ def create(session: Session, old: run_state.RunState, changes: Changes, actor: s
     if tree.resumed_as:
         return views.require(session, tree.resumed_as)
     _refuse_if_pruned_or_superseded(session, old)
-    same = runs.NewRoot.like(session, run, tree, actor)
+    same = runs.NewRoot.from_run(session, run, tree, actor)
     first_id, _, count = run.id.rpartition(_SUFFIX)
     new_id = f"{first_id}{_SUFFIX}{int(count) + 1}" if tree.resumed_from else f"{run.id}{_SUFFIX}1"
     budget = changes.budget.over(changes.flow.definition.budget.over(tree.budget) if changes.flow else tree.budget)
@@ -118,8 +118,8 @@ def create_child(session: Session, caller: run_state.RunState, new: runs.NewChil
     ):
         carry_over.continue_from(session, earlier, child)
     elif child.is_trial:
-        for member in carry_over.members_of(session, earlier):
-            recorded_calls.give_back(session, caller.tree, member.id)
+        for member in carry_over.with_resumed_and_descendants(session, earlier):
+            recorded_calls.release(session, caller.tree, member.id)
     return child
 
 

@@ -61,7 +61,7 @@ class NewRoot:
     history: Sequence[messages.Body] = ()
 
     @classmethod
-    def like(cls, session: Session, run: RunRow, tree: TreeRow, started_by: str) -> "NewRoot":
+    def from_run(cls, session: Session, run: RunRow, tree: TreeRow, started_by: str) -> "NewRoot":
         """Return a `NewRoot` that repeats `run` with the same definition, input and budget.
 
         A fork or a resume starts from this copy, and changes what differs.
@@ -189,7 +189,7 @@ def create_root(session: Session, new: NewRoot) -> RunRow:
         is_for_another = not new.is_resume and new.user not in (None, new.started_by)
         conversations.join(session, run, queue=new.queue, is_for_another=is_for_another)
     session.add(run)
-    messages.begin_with(session, run, new.history)
+    messages.start_with(session, run, new.history)
     if new.files:
         (own_tree := session.get_one(TreeRow, new.id)).files = [info.handle for info in new.files]
         files.link(session, own_tree, new.files)
@@ -276,7 +276,7 @@ def cancel(session: Session, run_id: str, actor: str) -> RunRow:
     return request_stop(session, run_id, CANCELLED, wake=True)
 
 
-def settle(session: Session, run_id: str, outcome: Outcome) -> RunRow:
+def record_outcome(session: Session, run_id: str, outcome: Outcome) -> RunRow:
     """Record how a run ended, and notify whatever waits for it. A run that already has an outcome keeps it."""
     run = (state := run_state.lock(session, run_id)).run
     if run.outcome is None:
@@ -297,7 +297,7 @@ def settle(session: Session, run_id: str, outcome: Outcome) -> RunRow:
             hook_outbox.add(session, run, "run.ended")
             conversations.leave(session, run)
         elif run.wakes_parent or run.parks:
-            pauses.tell_caller(session, run)
+            pauses.notify_caller(session, run)
     return run
 
 

@@ -19,8 +19,8 @@ from retinue_registry.records.runs import RunError, StepStatus, Text
 from retinue_registry.store.content import texts
 from retinue_registry.store.sql import inserts
 from retinue_registry.store.sql.batches import BATCH, batches
-from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
-from retinue_registry.store.tree.carry_over import KeptSteps, with_resumed
+from retinue_registry.store.sql.tables import ITEM_WAITING, RunRow, StepRow
+from retinue_registry.store.tree.carry_over import KeptSteps, resume_chain
 
 ITEM = "item"
 """The `kind` of the row for one item of a `for_each`. The row has the same `name` as the `for_each`."""
@@ -83,14 +83,14 @@ class StepRows:
         return self.session.exec(query).all()
 
     def count_waiting_items(self, parent_key: str) -> int:
-        """Return how many items of a `for_each` have the status `PARKED`, and so are only waiting."""
+        """Return how many items of a `for_each` have the status `ITEM_WAITING`, and so are only waiting."""
         return self.session.exec(
-            select(func.count()).where(self._is_child_of(parent_key), StepRow.status == PARKED)
+            select(func.count()).where(self._is_child_of(parent_key), StepRow.status == ITEM_WAITING)
         ).one()
 
     def has_waiting_items(self, parent_key: str) -> bool:
-        """Return whether any item of a `for_each` has the status `PARKED`, and so is only waiting."""
-        query = select(StepRow.position).where(self._is_child_of(parent_key), StepRow.status == PARKED)
+        """Return whether any item of a `for_each` has the status `ITEM_WAITING`, and so is only waiting."""
+        query = select(StepRow.position).where(self._is_child_of(parent_key), StepRow.status == ITEM_WAITING)
         return self.session.exec(query.limit(1)).first() is not None
 
     def next_due_item(self, parent_key: str) -> StepRow | None:
@@ -101,9 +101,9 @@ class StepRows:
     def has_rows(self) -> bool:
         return bool(self.under("", limit=1))
 
-    def latest_begun(self) -> "StepRows":
+    def own_or_resumed(self) -> "StepRows":
         """Return this run's step rows. If a resumed sub-flow has not copied its rows yet, return the original run's."""
-        chain = (StepRows(self.session, run_id) for run_id in reversed(with_resumed(self.session, self.run_id)))
+        chain = (StepRows(self.session, run_id) for run_id in reversed(resume_chain(self.session, self.run_id)))
         return next((rows for rows in chain if rows.has_rows()), self)
 
     def all(self) -> Sequence[StepRow]:
@@ -202,13 +202,13 @@ class StepRows:
 
     def reopen_failed_items(self) -> None:
         """Change a resume's copied rows so that the failed items, and the steps after their loops, run again."""
-        reopened, dropped = self.after_failed_items()
+        reopened, dropped = self.keys_to_rerun()
         for batch in batches(reopened):
             finished = update(StepRow).where(col(StepRow.run_id) == self.run_id, col(StepRow.key).in_(batch))
             self.session.exec(finished.values(status=StepStatus.CANCELLED.value))
         self.remove(sorted(dropped))
 
-    def after_failed_items(self) -> tuple[set[str], set[str]]:
+    def keys_to_rerun(self) -> tuple[set[str], set[str]]:
         """Return two sets of keys: the rows that contain a failed item at any depth, and the rows that follow those.
 
         Other branches of a `parallel` and other items of a `for_each` do not count as following.
@@ -233,7 +233,7 @@ class StepRows:
         yield from self.session.exec(select(StepRow.parent_key).where(of_run, has_failed).distinct()).all()
         sub_flows = select(StepRow.key, StepRow.child_id).where(of_run, StepRow.kind == "flow")
         for key, child_id in self.session.exec(sub_flows).all():
-            if child_id and StepRows(self.session, child_id).latest_begun().has_failed_items():
+            if child_id and StepRows(self.session, child_id).own_or_resumed().has_failed_items():
                 yield key
 
     def _reopen(self, which: ColumnElement[bool], not_before: datetime | None) -> None:

@@ -8,7 +8,7 @@ from sqlmodel import Session
 from retinue_registry.common import unicode
 from retinue_registry.common.system import now
 from retinue_registry.records.files import FileInfo
-from retinue_registry.records.runs import SETTLED, Outcome, RunError, ToolFailure
+from retinue_registry.records.runs import ALREADY_ENDED, Outcome, RunError, ToolFailure
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import files, texts
 from retinue_registry.store.sql import inserts, lookups, observations
@@ -76,7 +76,7 @@ def finish(
     """
     state = run_state.lock(session, run_id)
     if state.has_ended:
-        return state.stop_reason or SETTLED
+        return state.stop_reason or ALREADY_ENDED
     if asked:
         approvals.acknowledge(session, state.run, key)
     row = _find_or_add(session, state.run, key)

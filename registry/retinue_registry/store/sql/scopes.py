@@ -44,7 +44,7 @@ Use them only if the caller never gets the rows, or reaches them through a row t
 
 
 @dataclass(frozen=True)
-class Scope:
+class TenantScope:
     """The tenant, and optionally the one user, whose rows queries may find."""
 
     tenant: str
@@ -53,19 +53,19 @@ class Scope:
     """The user's name. If it is set, queries find only this user's rows."""
 
 
-NOTHING = Scope(" ")
+NOTHING = TenantScope(" ")
 """A scope that finds no tenant's rows, because no tenant can have this name."""
 
-_current = ContextVar[Scope | None]("scope", default=None)
+_current = ContextVar[TenantScope | None]("scope", default=None)
 
 
-def current() -> Scope | None:
+def current() -> TenantScope | None:
     """Return the tenant scope of the running task, or `None` if the task may read the whole installation."""
     return _current.get()
 
 
 @contextmanager
-def confined_to(scope: Scope | None) -> Iterator[None]:
+def confined_to(scope: TenantScope | None) -> Iterator[None]:
     """Set the tenant scope for this task and the tasks that it starts. `None` allows the whole installation."""
     token = _current.set(scope)
     try:
@@ -74,7 +74,7 @@ def confined_to(scope: Scope | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def change_to(scope: Scope | None) -> None:
+def change_to(scope: TenantScope | None) -> None:
     """Replace the current tenant scope until the enclosing `confined_to` block ends."""
     _current.set(scope)
 

@@ -61,7 +61,7 @@ def copy_recording(session: Session, old: RunState, new: TreeRow) -> None:
     """
     new.sqlmodel_update(old.tree.model_dump(include={"forked_from", "forked_at_turn", "mcp_tools", "files"}))
     if old.run.is_trial:
-        recorded_calls.give_back_unanswered(session, old.tree)
+        recorded_calls.release_unanswered(session, old.tree)
 
 
 def continue_from(session: Session, old: RunRow, new: RunRow) -> None:
@@ -73,7 +73,7 @@ def continue_from(session: Session, old: RunRow, new: RunRow) -> None:
         new.head = old.head  # Keep the earlier messages that the run was started with.
 
 
-def with_resumed(session: Session, run_id: str) -> list[str]:
+def resume_chain(session: Session, run_id: str) -> list[str]:
     """Return the ids of the chain of runs that this run resumes, oldest first, followed by this run's own id."""
     run_ids = [run_id]
     while (run := session.get(RunRow, run_ids[0])) and run.resumes:
@@ -86,13 +86,13 @@ def reruns_failed_items(session: Session, tree: TreeRow, *, since: TreeRow) -> b
 
     Earlier resumes count too, because one may have been stopped before it reached the sub-flow with the failed items.
     """
-    root_ids = takewhile(lambda root_id: root_id != since.root_id, reversed(with_resumed(session, tree.root_id)))
+    root_ids = takewhile(lambda root_id: root_id != since.root_id, reversed(resume_chain(session, tree.root_id)))
     return any(later.reruns_failed_items for root_id in root_ids if (later := session.get(TreeRow, root_id)))
 
 
-def members_of(session: Session, top: RunRow) -> list[RunRow]:
+def with_resumed_and_descendants(session: Session, top: RunRow) -> list[RunRow]:
     """Return the run `top`, the runs that it resumes, and all their descendants, oldest first."""
-    found = [run for run_id in with_resumed(session, top.id) if (run := session.get(RunRow, run_id))]
+    found = [run for run_id in resume_chain(session, top.id) if (run := session.get(RunRow, run_id))]
     level = found
     while level := [
         child
@@ -125,12 +125,12 @@ class InheritedTask:
 
 def background_tasks(session: Session, state: RunState) -> list[InheritedTask]:
     """Return the background tasks that a run inherits from the runs that it resumes or was forked from."""
-    return _inherited_tasks(session, state, with_resumed(session, state.run.resumes) if state.run.resumes else [])
+    return _inherited_tasks(session, state, resume_chain(session, state.run.resumes) if state.run.resumes else [])
 
 
-def tasks_after(session: Session, state: RunState) -> list[InheritedTask]:
+def tasks_of_next_resume(session: Session, state: RunState) -> list[InheritedTask]:
     """Return the background tasks that a resume of this run would inherit."""
-    return _inherited_tasks(session, state, with_resumed(session, state.run.id))
+    return _inherited_tasks(session, state, resume_chain(session, state.run.id))
 
 
 def _inherited_tasks(session: Session, state: RunState, resumed: list[str]) -> list[InheritedTask]:
@@ -151,7 +151,7 @@ def _tasks_before_fork(session: Session, tree: TreeRow) -> list[RunRow]:
     original = session.get(TreeRow, tree.forked_from)
     return (_tasks_before_fork(session, original) if original else []) + [
         child
-        for child in _tasks_of(session, with_resumed(session, tree.forked_from))
+        for child in _tasks_of(session, resume_chain(session, tree.forked_from))
         if not messages.is_from_turn_on(str(child.call_key), tree.forked_from, tree.forked_at_turn or 0)
     ]
 

@@ -10,7 +10,7 @@ from sqlmodel import Session
 
 from retinue_registry.common.system import now
 from retinue_registry.records.runs import RunStatus
-from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
+from retinue_registry.store.sql.tables import ITEM_WAITING, RunRow, StepRow
 
 
 def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> None:
@@ -28,7 +28,7 @@ def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> Non
             if was_waiting and run.child_deadline and not run.wall_clock:
                 run.wake_requested_at = now()  # The deadline has moved, so the workflow must set a new timer.
             if run.parks:
-                tell_caller(session, run)
+                notify_caller(session, run)
 
 
 def set_idle(session: Session, run: RunRow, is_idle: bool) -> None:
@@ -37,10 +37,10 @@ def set_idle(session: Session, run: RunRow, is_idle: bool) -> None:
         run.is_idle = is_idle
         _update_clock(run)
         if run.parent_id:
-            tell_caller(session, run)
+            notify_caller(session, run)
 
 
-def tell_caller(session: Session, child: RunRow) -> None:
+def notify_caller(session: Session, child: RunRow) -> None:
     """Make the flow that called `child` re-check the step that started it."""
     wake_step(session, session.get_one(RunRow, child.parent_id), child.step_key or "")
 
@@ -53,7 +53,7 @@ def wake_step(session: Session, run: RunRow, step_key: str) -> None:
         set_idle(session, run, False)
 
 
-def ask_for_another_pass(flow: RunRow) -> None:
+def request_another_advance(flow: RunRow) -> None:
     """Request a wake signal, so that the flow's workflow advances the flow once more.
 
     Call this after a change that the workflow must learn of. The current attempt may have timed out, and then the
@@ -65,7 +65,7 @@ def ask_for_another_pass(flow: RunRow) -> None:
 def mark_due(session: Session, run_id: str, step_key: str) -> None:
     """Mark the waiting `for_each` items that contain a step as due, so that the flow's next advance visits them."""
     while "[" in step_key and (row := session.get(StepRow, (run_id, step_key))):
-        if row.status == PARKED:
+        if row.status == ITEM_WAITING:
             row.due_at = min(row.due_at or now(), now())
         step_key = row.parent_key
 

@@ -15,7 +15,7 @@ from sqlmodel.sql.expression import Select
 
 from retinue_registry.common.errors import Remedy, RetinueError
 from retinue_registry.common.system import now
-from retinue_registry.records.runs import CALLER_STOPPED, CUT_OFF, DEADLINE_PASSED, SETTLED, Outcome, RunError
+from retinue_registry.records.runs import ALREADY_ENDED, CALLER_STOPPED, CUT_OFF, DEADLINE_PASSED, Outcome, RunError
 from retinue_registry.store.sql import lookups
 from retinue_registry.store.sql.tables import RunRow, TreeRow
 from retinue_registry.store.tree import ledger, pauses
@@ -57,7 +57,7 @@ class RunState:
         A run must stop if it has ended, or if it or a caller is flagged to stop or has run out of time.
         """
         if self.run.stop or self.run.outcome:
-            return self.run.stop or SETTLED
+            return self.run.stop or ALREADY_ENDED
         if _has_passed(_active_cutoff(self.run)):
             return CUT_OFF
         if _has_passed(_active_deadline(self.run)):

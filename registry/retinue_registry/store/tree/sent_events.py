@@ -93,7 +93,7 @@ class Wait:
     def take(self, event: SentEventRow, first_run_id: str) -> None:
         """Record that the tree whose first root is `first_run_id` has taken the event, and end the wait."""
         inserts.insert_if_absent(self.session, TakenEventRow, event_id=event.id, first_run_id=first_run_id)
-        pauses.ask_for_another_pass(self.run)
+        pauses.request_another_advance(self.run)
         self.end()
 
     def end(self) -> None:
@@ -114,7 +114,7 @@ def unflag(session: Session, run: RunRow) -> list[str]:
     for wait in waits:
         wait.sent_at = None
     if waits:
-        pauses.ask_for_another_pass(run)
+        pauses.request_another_advance(run)
     session.flush()
     return [wait.step_key for wait in waits]
 
@@ -132,7 +132,7 @@ def time_out(session: Session, wait: EventWait) -> None:
     pauses.wake_step(session, run, wait.step)
 
 
-def is_at_rest(session: Session, run_id: str) -> bool:
+def is_only_waiting(session: Session, run_id: str) -> bool:
     """Return whether the flow only waits, and all runs have noticed the events sent to them. The test kit uses this."""
     is_idle = run_state.read(session, run_id).run.is_idle
     return is_idle and session.exec(select(EventWaitRow.id).where(_IS_FLAGGED).limit(1)).first() is None

@@ -12,11 +12,11 @@ from retinue_registry.definitions.steps import STEP_CLASSES, LeafStep
 from retinue_registry.records.runs import Step, StepStatus
 from retinue_registry.store.content import texts
 from retinue_registry.store.sql.batches import batches
-from retinue_registry.store.sql.tables import PARKED, RunRow, StepRow
+from retinue_registry.store.sql.tables import ITEM_WAITING, RunRow, StepRow
 
 _LEAF_KINDS = [step_class.kind for step_class in get_args(LeafStep)]
 _FIELDS = ("key", "parent_key", "position", "kind", "status", "attempts", "output", "error", "child_id", "total")
-_STARTED = [*(status.value for status in StepStatus if status is not StepStatus.WAITING), PARKED]
+_STARTED = [*(status.value for status in StepStatus if status is not StepStatus.WAITING), ITEM_WAITING]
 _SHOWN_INPUT = case((col(StepRow.kind).in_(["switch", "wait_for"]), StepRow.input)).label("input")
 _FINISHED = [status.value for status in StepStatus if status.finished]
 
@@ -33,7 +33,7 @@ def count_by_name(session: Session, run: RunRow) -> list[tuple[str, StepStatus, 
 
 def _shown_status(stored: str, run: RunRow) -> StepStatus:
     """Return the status that users see for a row. A row that was still open when its run ended shows as cancelled."""
-    if stored in (PARKED, StepStatus.RUNNING):
+    if stored in (ITEM_WAITING, StepStatus.RUNNING):
         return StepStatus.CANCELLED if run.outcome else StepStatus.RUNNING
     return StepStatus(stored)
 

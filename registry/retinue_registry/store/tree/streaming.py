@@ -39,7 +39,7 @@ def keep_watching(session: Session, run_ids: Sequence[str]) -> None:
         session.exec(update(RunRow).where(col(RunRow.id).in_(free)).values(watched_until=now() + LEASE))
 
 
-def begin(session: Session, run: RunRow) -> None:
+def start_attempt(session: Session, run: RunRow) -> None:
     """Start streaming the text of a new attempt. If an earlier attempt streamed text, retract it with `text.reset`."""
     if run.streamed:
         events.add(session, run, "text.reset", turn=run.turn)
@@ -63,7 +63,7 @@ def extend(session: Session, texts: Mapping[str, TextSoFar]) -> list[str]:
 def finish(session: Session, run: RunRow, attempt: int, streamed_text: str, text: str) -> None:
     """Log the rest of a response's complete `text`. If it does not continue what was streamed, retract that first."""
     if run.model_attempts != attempt or not text.startswith(streamed_text[: run.streamed]):
-        begin(session, run)
+        start_attempt(session, run)
     _add_delta(session, run, text)
     run.streamed = None
 

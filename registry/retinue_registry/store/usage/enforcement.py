@@ -49,17 +49,17 @@ def check_start(session: Session, spender: Spender) -> None:
     if any(row.max_runs is not None for row in rows):
         whole_tenant = any(row.max_runs is not None and not row.user_digest for row in rows)
         named_locks.take(session.connection(), f"starts {spender.tenant}/{'' if whole_tenant else spender.user_digest}")
-    if refusal := spent([view_with_use(session, row, spender) for row in rows], ["cost", "tokens", "runs"]):
+    if refusal := exceeded_error([view_with_use(session, row, spender) for row in rows], ["cost", "tokens", "runs"]):
         raise refusal
 
 
-def on_model_calls(session: Session, spender: Spender) -> list[Quota]:
+def token_and_cost_quotas(session: Session, spender: Spender) -> list[Quota]:
     """Return the quotas that limit the spender's tokens or cost, each with its current use."""
     rows = [row for row in quota_rows_for(session, spender) if row.max_cost is not None or row.max_tokens is not None]
     return [view_with_use(session, row, spender) for row in rows]
 
 
-def spent(quotas: Sequence[Quota], measures: Sequence[str] = ("cost", "tokens")) -> QuotaExceeded | None:
+def exceeded_error(quotas: Sequence[Quota], measures: Sequence[str] = ("cost", "tokens")) -> QuotaExceeded | None:
     """Return a `QuotaExceeded` error if any of the quotas is used up in one of the measures, otherwise `None`.
 
     If several quotas are used up, the error names the quota that resets last.

@@ -18,7 +18,7 @@ from retinue._operations.runs import score_run
 from retinue._operations.starting import start_run
 from retinue_activities.app.start_requests import StartRequest
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.definitions.budget import Budget, typed_limits
+from retinue_registry.definitions.budget import Budget, parse_limits
 from retinue_registry.definitions.references import parse_version
 from retinue_registry.records.base import build_request
 from retinue_registry.records.runs import RepeatedCall, Run
@@ -43,7 +43,7 @@ async def resume(request: Request, app: App, who: Operator, id: str) -> Response
     try:
         fields |= {
             "version": parse_version(fields.get("version")),
-            "budget": typed_limits(**filled_fields(Budget, typed)),
+            "budget": parse_limits(**filled_fields(Budget, typed)),
         }
         resume = build_request(ResumeRequest, fields)
         if typed.get("dry_run"):

@@ -24,7 +24,7 @@ from retinue_registry.store.sql.tables.definitions import (
     ScheduleRow,
     VersionRow,
 )
-from retinue_registry.store.sql.tables.flows import PARKED, EventWaitRow, SentEventRow, StepRow, TakenEventRow
+from retinue_registry.store.sql.tables.flows import ITEM_WAITING, EventWaitRow, SentEventRow, StepRow, TakenEventRow
 from retinue_registry.store.sql.tables.people import ApprovalRow, AuditRow, DeliveryRow, OutboxRow, RuleRow, SessionRow
 from retinue_registry.store.sql.tables.releases import (
     CaseRow,
@@ -38,7 +38,7 @@ from retinue_registry.store.sql.tables.runs import ConversationRow, EventRow, Ru
 from retinue_registry.store.sql.tables.usage import ChargeRow, QuotaAlertRow, QuotaRow, Spend, TotalRow
 
 __all__ = [
-    "PARKED",
+    "ITEM_WAITING",
     "ApprovalRow",
     "AuditRow",
     "CaseRow",

@@ -33,7 +33,7 @@ class StepRow(Table, table=True):
     identity: str = content_column()
     """An id that stays the same through retries and resumes, and follows an item's value rather than its index."""
     status: str = StepStatus.WAITING.value
-    """The value of a `StepStatus`, or `PARKED`. The status `waiting` means that the step has yet to start."""
+    """The value of a `StepStatus`, or `ITEM_WAITING`. The status `waiting` means that the step has yet to start."""
     attempts: int = 0
     retries_used: int = 0
     not_before: datetime | None = time_column(default=None)
@@ -56,10 +56,10 @@ class StepRow(Table, table=True):
     last_event_id: int | None = Field(default=None, sa_type=BigInteger)
     """The id of the newest event that had a `wait_for`'s key when the step started to wait."""
     due_at: datetime | None = time_column(default=None)
-    """The time at which an item with the status `PARKED` has to be advanced again. Other rows have `None`."""
+    """The time at which an item with the status `ITEM_WAITING` has to be advanced again. Other rows have `None`."""
 
 
-PARKED = "parked"
+ITEM_WAITING = "parked"
 """The status of an item that only waits, in a `for_each` with `max_waiting`. Advances skip the item until it is due."""
 
 

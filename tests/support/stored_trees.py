@@ -40,8 +40,10 @@ async def store_tree(app, name, outcome=COMPLETED, *, callees=None, id=None, **o
     def store(session):
         runs.create_root(session, root)
         for child, child_outcome in children:
-            runs.settle(session, runs.create_child(session, run_state.lock(session, run_id), child).id, child_outcome)
-        runs.settle(session, run_id, outcome)
+            runs.record_outcome(
+                session, runs.create_child(session, run_state.lock(session, run_id), child).id, child_outcome
+            )
+        runs.record_outcome(session, run_id, outcome)
 
     await installation.database.write(store)
     return await app.runs.get(run_id).show()

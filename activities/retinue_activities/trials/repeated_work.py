@@ -16,14 +16,14 @@ from retinue_registry.store.tree import carry_over, run_state
 RepeatedWork = tuple[list[RepeatedCall], list[tuple[RunRow, CallableAgentReference]]]
 
 
-def leftovers_of(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
+def find_repeated_work(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
     """Return the finished tool calls that resuming this run would repeat, and the callees that it would call again.
 
     Each callee comes with the reference that the resume would call. The callees' own calls are not included.
     """
     if run.kind == "flow":
         return _repeated_work_of_flow(session, run, changes)
-    tasks = carry_over.tasks_after(session, run_state.read(session, run.id))
+    tasks = carry_over.tasks_of_next_resume(session, run_state.read(session, run.id))
     of_last_turn = [
         child
         for key, child in latest_callees(session, run).items()
@@ -37,8 +37,8 @@ def _repeated_work_of_flow(session: Session, run: RunRow, changes: resuming.Chan
     old = runs.flow_of(session, run)
     new = changes.flow.definition if changes.flow and changes.flow.definition.kind == "flow" else old
     kept, steps = carry_over.kept_steps(old, new, changes.from_step), {one.step.name: one.step for one in new.walk()}
-    stored = StepRows(session, run.id).latest_begun()
-    reopened, dropped = stored.after_failed_items() if changes.failed_items else (set(), set())
+    stored = StepRows(session, run.id).own_or_resumed()
+    reopened, dropped = stored.keys_to_rerun() if changes.failed_items else (set(), set())
     rows = {row.key: row for row in stored.all()}
 
     def is_dropped(row: StepRow | None) -> bool:
@@ -56,7 +56,7 @@ def _repeated_work_of_flow(session: Session, run: RunRow, changes: resuming.Chan
     return calls, unfinished
 
 
-def calls_under(session: Session, run: RunRow, reason: str) -> list[RepeatedCall]:
+def repeated_calls_under(session: Session, run: RunRow, reason: str) -> list[RepeatedCall]:
     """Return the successful tool calls of this run and its callees, each marked as repeated for this `reason`."""
     return _as_repeated_calls(calls_under_run(session, run), reason)
 

@@ -11,7 +11,7 @@ from retinue_activities.callees.reports import record_end
 from retinue_activities.flows.results import Done, Result, complete
 from retinue_activities.flows.timers import Timers
 from retinue_activities.flows.variables import ItemPath, Variables
-from retinue_activities.runtime.failures import halt
+from retinue_activities.runtime.failures import stop_run_failure
 from retinue_registry.common import json_values, unicode
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.definitions.flows import FlowDefinition, typed_steps
@@ -135,7 +135,7 @@ class WorkAttempt:
         )
         asked = approvals.request(self.session, self.state, approvals.draft(self.state, request))
         if isinstance(asked, Outcome):
-            raise halt(asked)
+            raise stop_run_failure(asked)
         return wire.PendingApproval(approval_id=asked.id, expires_at=asked.expires_at, approvers=asked.approvers)
 
     def _result_of_child(self) -> Result | None:
@@ -200,7 +200,7 @@ def recorded_answer(session: Session, state: RunState, row: StepRow) -> Recorded
         return found
     what = "asks a person" if row.kind == "ask" else "waits for an event"
     message = f"The trial's step '{row.key}' {what}, and the recording has no answer for that step."
-    raise halt(Outcome.failed(DIVERGED, message))
+    raise stop_run_failure(Outcome.failed(DIVERGED, message))
 
 
 def record_finished_steps(session: Session, state: RunState, flow: FlowDefinition) -> None:

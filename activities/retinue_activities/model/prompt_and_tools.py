@@ -33,7 +33,7 @@ from retinue_registry.store.sql.tables import TreeRow
 
 
 @dataclass(frozen=True)
-class ToolOffer:
+class PromptAndTools:
     """The instructions and tools that a model gets in one turn, including the tools that call other agents."""
 
     instructions: str
@@ -80,13 +80,13 @@ class ToolOffer:
 
 async def build_prompt_and_tools(
     installation: Installation, agent: AgentDefinition, tree: TreeRow, output_schema: Mapping[str, Any] | None
-) -> ToolOffer:
+) -> PromptAndTools:
     """Build the instructions and tools for one turn of an agent.
 
     They are built again for each turn, because callees' descriptions and MCP servers' tools can change during a run.
     """
     registry = await installation.tools_for(tree, agent.tools)
-    tools = await registry.offered(agent.tools)
+    tools = await registry.tools_for_model(agent.tools)
     definitions: list[ToolDefinition] = []
     callee_tools: dict[str, tuple[type[CalleeTool], tuple[CallableAgentReference, ...]]] = {}
     instructions = render_instructions(agent.instructions, tree)
@@ -97,7 +97,7 @@ async def build_prompt_and_tools(
             ToolDefinition(name=name, description=description, parameters_json_schema=_parameters_schema(tool_class))
         )
 
-    catalog = installation.agents.catalog_under(tree.label_versions)
+    catalog = installation.registry.catalog_under(tree.label_versions)
     described = {callee: await _description(catalog, callee) for callee in agent.callable_agents}
     if agent.sub_agents.call_mode is SubAgentCallMode.TOOL:
         for callee, description in described.items():
@@ -116,7 +116,7 @@ async def build_prompt_and_tools(
     definitions = [*(tool.definition for tool in tools.values()), *definitions]
     registered_names = {portable_tool_name(definition.name): definition.name for definition in definitions}
     portable = [replace(definition, name=portable_tool_name(definition.name)) for definition in definitions]
-    return ToolOffer(instructions, portable, registered_names, tools, callee_tools)
+    return PromptAndTools(instructions, portable, registered_names, tools, callee_tools)
 
 
 def render_instructions(instructions: str, tree: TreeRow) -> str:

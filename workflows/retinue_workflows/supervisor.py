@@ -51,7 +51,7 @@ class _Batch:
     summaries: dict[str, None] = field(default_factory=dict)
 
 
-class Scope:
+class RunSupervisor:
     """Runs the activities and tasks of one run, and holds the flag that stops them."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class Scope:
         return self._cutoff is not None
 
     @property
-    def refreshes(self) -> int:
+    def refresh_count(self) -> int:
         """The number of times that `refresh` has re-read the database."""
         return self._refreshes
 
@@ -128,7 +128,7 @@ class Scope:
         `passed_deadline` is the deadline whose timer has just fired. The run stops if that is still its deadline.
         """
         request = wire.RefreshRequest(passed=passed_deadline, open_calls=self._open_calls)
-        found = await self.record(wire.REFRESH, request, "check for changes")
+        found = await self.run_bookkeeping(wire.REFRESH, request, "check for changes")
         self._closed_approvals.update(found.closed_approvals)
         self._refreshes += 1
         return found.deadline
@@ -139,7 +139,7 @@ class Scope:
         Return False, and allow new work again, if the time `give_up_at` comes first.
         """
         self._accepts_work = False
-        drained = await self.until(
+        drained = await self.wait_until(
             lambda: (self.has_no_activities and condition()) or self._stop_reason, give_up_at, "tools to end"
         )
         self._accepts_work = not drained
@@ -177,7 +177,7 @@ class Scope:
         for handle in self._activities:
             handle.cancel()
 
-    def check(self) -> None:
+    def raise_if_stopping(self) -> None:
         """Raise `Stopped` if the run is stopping."""
         if workflow.cancellation_reason() is not None:
             self.stop(wire.CANCELLED)
@@ -186,8 +186,8 @@ class Scope:
 
     async def wait_until_work_may_start(self) -> None:
         """Wait for as long as `drain` holds back new work. Raise `Stopped` if the run is stopping."""
-        await self.until(lambda: self._accepts_work or self._stop_reason)
-        self.check()
+        await self.wait_until(lambda: self._accepts_work or self._stop_reason)
+        self.raise_if_stopping()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine as a background task. A run that is stopping waits for these tasks to end."""
@@ -198,13 +198,13 @@ class Scope:
             except Stopped:
                 pass
             except Exception as error:
-                self._crash = error  # `until` raises the error, which fails the workflow task.
+                self._crash = error  # `wait_until` raises the error, which fails the workflow task.
             self._tasks.remove(task)
 
         task = asyncio.create_task(run())
         self._tasks.append(task)
 
-    async def until(
+    async def wait_until(
         self, condition: Callable[[], object], give_up_at: datetime | None = None, timer_summary: str = ""
     ) -> bool:
         """Wait until `condition` holds, and return True. Return False if the time `give_up_at` comes first.
@@ -228,7 +228,7 @@ class Scope:
                 raise self._crash
         return bool(condition())
 
-    async def record(
+    async def run_bookkeeping(
         self, spec: wire.ActivitySpec[Argument, Result], argument: Argument, summary: str | None = None
     ) -> Result:
         """Run a quick bookkeeping activity as a local activity, and return its result.
@@ -239,7 +239,7 @@ class Scope:
         try:
             async with self._bookkeeping_lock:
                 if spec is wire.ADMIT_CHILDREN:
-                    self.check()  # This is the only bookkeeping activity that starts new work.
+                    self.raise_if_stopping()  # This is the only bookkeeping activity that starts new work.
                 options: dict[str, Any] = {
                     "start_to_close_timeout": _BOOKKEEPING_TIMEOUT,
                     "retry_policy": _RETRY,
@@ -252,7 +252,7 @@ class Scope:
         finally:
             self._pending_activities -= 1
 
-    async def record_batched(
+    async def run_bookkeeping_batched(
         self, spec: wire.ActivitySpec[wire.Batch[Argument], wire.Batch[Result]], argument: Argument, summary: str
     ) -> Result:
         """Run a bookkeeping activity, and return its result. Requests made at the same moment share one activity."""
@@ -263,7 +263,9 @@ class Scope:
                 assert batch
                 if self._open_batches.get(spec.name) is batch:
                     del self._open_batches[spec.name]
-                return await self.record(spec, spec.argument(items=batch.arguments), ", ".join(batch.summaries))
+                return await self.run_bookkeeping(
+                    spec, spec.argument(items=batch.arguments), ", ".join(batch.summaries)
+                )
 
             batch = self._open_batches[spec.name] = _Batch(asyncio.create_task(send()))
         index = len(batch.arguments)
@@ -297,7 +299,7 @@ class Scope:
 
     async def run_interruptibly(self, start: Callable[[], Awaitable["asyncio.Task[T]"]]) -> T:
         """Start one of the user's own activities or child workflows, and return its result. `stop` cancels it."""
-        self.check()
+        self.raise_if_stopping()
         self._pending_activities += 1  # The run must not continue as new while a child is starting.
         try:
             self._activities.append(handle := await start())
@@ -313,7 +315,7 @@ class Scope:
     async def _run_activity(
         self, spec: wire.ActivitySpec[Argument, Result], argument: Argument, options: dict[str, Any], local: bool
     ) -> Result:
-        self.check()
+        self.raise_if_stopping()
         options = {**options, "cancellation_type": workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED}
         if local:
             handle = workflow.start_local_activity(spec.name, wire.plain(argument), **options)
@@ -347,7 +349,7 @@ class Scope:
 
         `may_be_stuck` says that the activity ran a tool, whose code may still be running after the failure.
         """
-        if isinstance(cause, ApplicationError) and list(cause.details[:1]) == [wire.HALT]:
+        if isinstance(cause, ApplicationError) and list(cause.details[:1]) == [wire.STOP_RUN_MARKER]:
             self.stop(wire.Outcome.model_validate(cause.details[1]))
         elif isinstance(cause, ApplicationError) and cause.type == wire.WRONG_WORKER:
             raise _WrongWorker

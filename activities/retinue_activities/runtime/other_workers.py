@@ -16,7 +16,7 @@ _MISSING_ON_WORKER_CODES = ("unknown_tool", "unknown_provider", "provider_not_in
 _PAUSE = timedelta(milliseconds=500)
 
 
-class HandedOver(Exception):
+class NeedsOtherWorker(Exception):
     """This worker lacks a tool or a provider that the current activity needs, so another worker should run it."""
 
     def as_failure(self) -> ApplicationError:
@@ -31,14 +31,14 @@ class HandedOver(Exception):
 
 
 @dataclass(frozen=True)
-class Handover:
+class OtherWorkers:
     """Decides whether an activity that this worker cannot run is left to another worker, or fails."""
 
     wait: timedelta
     """How long an activity may move from worker to worker. Time spent waiting in the task queue does not count."""
 
     def try_others(self, error: RetinueError) -> None:
-        """Raise `HandedOver` if the error is about a tool or a provider that this worker lacks.
+        """Raise `NeedsOtherWorker` if the error is about a tool or a provider that this worker lacks.
 
         Do nothing once the activity has moved between workers for longer than `wait`.
         """
@@ -46,7 +46,9 @@ class Handover:
             any(found.code in _MISSING_ON_WORKER_CODES for found in error.findings)
             and _count_earlier_tries() * _PAUSE < self.wait
         ):
-            raise HandedOver(f"Waiting for a worker that has the missing tool or provider. {error.message}") from None
+            raise NeedsOtherWorker(
+                f"Waiting for a worker that has the missing tool or provider. {error.message}"
+            ) from None
 
     @contextmanager
     def trying_others(self) -> Iterator[None]:

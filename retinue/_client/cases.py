@@ -1,1 +1,0 @@
-from retinue._operations.cases import load as load

@@ -1,1 +1,0 @@
-from retinue_activities.app.start_requests import StartRequest as StartRequest

@@ -1,5 +1,0 @@
-import sys
-
-from retinue._operations import waiting
-
-sys.modules[__name__] = waiting
