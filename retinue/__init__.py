@@ -121,7 +121,7 @@ __all__ = [
     "workflow",
 ]
 
-# These bring in Temporal, SQL or YAML, which `import retinue` does without.
+# These names are imported on first use, so that `import retinue` does not load Temporal, SQL or YAML libraries.
 _ON_FIRST_USE = {
     "AgentRunError": "retinue.workflow",
     "RetinuePlugin": "retinue._plugin",
@@ -134,7 +134,7 @@ _ON_FIRST_USE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        # Unlike `import_module`, these go through Temporal's sandbox, which then passes the module through.
+        # Unlike `import_module`, `__import__` goes through Temporal's sandbox, which passes the module through.
         if name == "workflow":
             return __import__("retinue.workflow", fromlist=["run_agent"])
         if name not in _ON_FIRST_USE:

@@ -1,4 +1,4 @@
-"""The app. Creating one does no I/O, and imports nothing heavy."""
+"""The `Retinue` class. Creating an app does no I/O and imports no slow modules."""
 
 import os
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 
 
 class Retinue(AppClient, Registration):
-    """An installation's tools, providers and agents, and the way to run them.
+    """An app, which holds your tools, providers and agents, and has the methods that start and manage runs.
 
     Args:
-        graph: The budget and wait limits, where a definition or a run sets none.
+        graph: The default budget and wait limits, which apply where a definition or a run sets none.
         lifespan: An async context manager that each worker enters once. Tools get what it yields as `ctx.deps`.
         model_attempts: The most attempts that each of an agent's models gets at one turn.
-        missing_tool_wait: How long a worker that lacks a tool or a provider leaves the work to others, as during a
-            deployment. With the embedded server, whose worker is the only one, the run fails at once.
+        missing_tool_wait: How long a worker that lacks a tool or a provider leaves the activity to other workers,
+            as during a deployment. The embedded server has only one worker, so there the run fails at once.
         temporal: A server's address, which overrides `TEMPORAL_ADDRESS`; or `"embedded"`; or all the arguments
             for `Client.connect`, in place of Temporal's environment configuration.
         database_url: Overrides `RETINUE_DATABASE_URL`.
@@ -67,16 +67,20 @@ class Retinue(AppClient, Registration):
         self._kit_options: dict[str, bool] = {}
 
     def asgi(self, *, local_groups: Sequence[str] = ()) -> "FastAPI":
-        """The HTTP API and the console, to serve or to mount.
+        """Return the HTTP API and the console as a FastAPI app, which you can serve or mount.
 
-        With no tokens and no `authenticate`, it answers only this machine, as an admin in `local_groups`.
+        If the app has no tokens and no `authenticate` function, only requests from this machine are answered. Their
+        sender counts as an admin who belongs to `local_groups`.
         """
         from retinue._http.asgi import create_asgi
 
         return create_asgi(self, self._access, local_groups, self._exposed)
 
     def data_converter(self, base: "DataConverter | None" = None) -> "DataConverter":
-        """For a client of your own: `base`, or Temporal's default, with this app's encryption if it has a key."""
+        """Return a data converter for a Temporal client of your own.
+
+        The result is `base`, or Temporal's default converter, with this app's encryption added if a key is set.
+        """
         from temporalio.converter import DataConverter
 
         from retinue._engine.codec import encrypting
@@ -84,11 +88,14 @@ class Retinue(AppClient, Registration):
         return encrypting(base or DataConverter.default, self._engine.database.cipher)
 
     def worker(self) -> AbstractAsyncContextManager[None]:
-        """Run a worker for as long as the context lasts."""
+        """Return an async context manager that runs a worker until the `async with` block ends."""
         return self._engine.worker()
 
     async def __aenter__(self) -> Self:
-        """Connect to Temporal. With none set, and no `retinue dev`, run the embedded server and a worker."""
+        """Connect to Temporal.
+
+        If no server is set and `retinue dev` is not running, start the embedded server and a worker.
+        """
         await self._engine.open()
         return self
 

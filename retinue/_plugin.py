@@ -1,4 +1,4 @@
-"""Retinue on the user's own Temporal client and workers."""
+"""The Temporal plugin that adds Retinue to the user's own client and workers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 
-import retinue.workflow  # noqa: F401 - a workflow task that imported it could overrun its time limit
+import retinue.workflow  # noqa: F401 - importing this inside a workflow task could make the task time out
 from retinue._app import Retinue
 from retinue._engine.sandbox import WORKFLOW_RUNNER, passing_retinue_through
 from retinue_workflows.workflows import WORKFLOWS
@@ -19,19 +19,20 @@ if TYPE_CHECKING:
 
 
 class RetinuePlugin(SimplePlugin):
-    """Pass it to `Client.connect(plugins=...)`, or to a `Replayer`. It leaves the data converter as it is.
+    """A Temporal plugin to pass to `Client.connect(plugins=...)` or to a `Replayer`.
 
-    With an app, each of the client's workers also runs that app's agents and flows. Without one, its workflows
-    can only call those that run on another task queue, and it needs no database and no keys.
+    If you give the plugin an app, each of the client's workers also runs that app's agents and flows. If you do not,
+    your workflows can only call agents and flows that run on another task queue, and the worker needs no database and
+    no keys. The plugin does not change the client's data converter.
     """
 
     def __init__(self, app: Retinue | None = None) -> None:
-        super().__init__("retinue", workflow_runner=_runner)
+        super().__init__("retinue", workflow_runner=_configure_runner)
         self._app = app
         self._services: dict[str, WorkerService] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        """Adds Retinue's workflows and activities. Temporal's `Worker` calls this."""
+        """Add Retinue's workflows and activities to a worker's configuration. Temporal's `Worker` calls this method."""
         if self._app:
             service = self._services[config["task_queue"]] = self._app._engine.service()
             config["workflows"] = [*config.get("workflows", ()), *WORKFLOWS]
@@ -39,12 +40,15 @@ class RetinuePlugin(SimplePlugin):
         return super().configure_worker(config)
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
-        """Adds Retinue's workflows. Temporal's `Replayer` calls this."""
+        """Add Retinue's workflows to a replayer's configuration. Temporal's `Replayer` calls this method."""
         config["workflows"] = [*config.get("workflows", ()), *WORKFLOWS]
         return super().configure_replayer(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        """Runs the app's lifespan and upkeep around the worker. Temporal's `Worker` calls this."""
+        """Run the worker together with the app's lifespan and background loops.
+
+        Temporal's `Worker` calls this method.
+        """
         async with AsyncExitStack() as stack:
             try:
                 if self._app:
@@ -59,5 +63,5 @@ class RetinuePlugin(SimplePlugin):
             await next(worker)
 
 
-def _runner(runner: WorkflowRunner | None) -> WorkflowRunner:
+def _configure_runner(runner: WorkflowRunner | None) -> WorkflowRunner:
     return passing_retinue_through(runner) if runner else WORKFLOW_RUNNER

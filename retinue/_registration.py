@@ -1,4 +1,4 @@
-"""What a program registers with its app. None of it does I/O, or imports anything heavy."""
+"""The methods that register things with an app. They do no I/O and import no slow modules."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
@@ -79,20 +79,24 @@ class Registration:
         remember: bool = True,
         read_only: bool = False,
     ) -> Any:
-        """Register a sync or async callable as a tool. Its signature and docstring give the schema.
+        """Register a sync or async callable as a tool, and return the callable unchanged.
+
+        Use this method as a decorator, with or without options. The callable's signature and docstring give the tool's
+        schema.
 
         Args:
             function: The tool's body. Its first parameter may be a `ToolContext`. It can also be Pydantic AI's
                 `Tool`, or a function that takes that library's `RunContext`.
-            name: What definitions and models call it. Defaults to the function's name.
-            timeout: For each start of the body.
-            approval: Whether a call needs a person's approval; or a function of context and arguments that says.
-            retries: How often the body may start again after an exception, a time-out or a worker's death.
-            local: Run it as a local activity. That is quicker, and suits a function that returns at once.
-            approvers: The group whose members may decide.
-            expires: How long a request for approval waits. `None` is for ever.
+            name: The name by which definitions and models refer to the tool. Defaults to the function's name.
+            timeout: The time limit for each attempt to run the body.
+            approval: Whether a call needs a person's approval. This can also be a function that decides from the
+                call's context and arguments.
+            retries: How many times the body may start again after an exception, a time-out or a worker's death.
+            local: Whether to run as a local activity. That is quicker, and suits a function that returns at once.
+            approvers: The group whose members may approve or reject a call.
+            expires: How long a request for approval waits for a decision. `None` means that it never expires.
             remember: Whether a decision may become a standing rule.
-            read_only: It changes nothing, so a trial may run it for a call that the recording lacks.
+            read_only: Whether the tool changes nothing. A trial may run such a tool for a call that was not recorded.
         """
 
         def register(body: Function) -> Function:
@@ -117,7 +121,10 @@ class Registration:
         return register if function is None else register(function)
 
     def add_toolset(self, toolset: "pydantic_ai.FunctionToolset[Any]", /, **options: Unpack[ToolOptions]) -> None:
-        """Register each tool that a `FunctionToolset` of Pydantic AI has now, with these options of `tool`."""
+        """Register the tools that a Pydantic AI `FunctionToolset` holds now.
+
+        `options` are passed to `tool` for each.
+        """
         from retinue_activities.tools.pydantic_ai_tools import tools_of
 
         tools, timeout = tools_of(toolset)
@@ -134,13 +141,13 @@ class Registration:
         heartbeat_timeout: timedelta | float | str | None = None,
         **options: Unpack[ToolOptions],
     ) -> None:
-        """Make an `@activity.defn` function a tool. Its worker need know nothing of Retinue.
+        """Register an `@activity.defn` function as a tool. The worker that runs the activity does not need Retinue.
 
         Args:
-            activity: Its signature and docstring give the schema. It is never called here.
-            task_queue: Where its workers are. Defaults to the run's.
-            heartbeat_timeout: How long it may go without a heartbeat before it counts as lost.
-            options: Those of `tool`, but for `local`. `timeout` also bounds the wait for a worker.
+            activity: The function whose signature and docstring give the schema. Retinue never calls it directly.
+            task_queue: The task queue of the activity's workers. Defaults to the run's task queue.
+            heartbeat_timeout: How long the activity may go without a heartbeat before its attempt counts as lost.
+            options: The options of `tool`, except `local`. `timeout` also limits the wait for a worker.
         """
         heartbeats = None if heartbeat_timeout is None else parse_duration(heartbeat_timeout)
         self._tools.add(remote_tool(activity, "activity", task_queue, heartbeats, **options))
@@ -148,7 +155,10 @@ class Registration:
     def add_workflow_tool(
         self, run: Callable[..., Any], /, *, task_queue: str | None = None, **options: Unpack[ToolOptions]
     ) -> None:
-        """Like `add_activity_tool`, for the run method of a `@workflow.defn` class. A call is a child workflow."""
+        """Register the run method of a `@workflow.defn` class as a tool. Each call runs as a child workflow.
+
+        `task_queue` and `options` mean the same as in `add_activity_tool`.
+        """
         self._tools.add(remote_tool(run, "workflow", task_queue, None, **options))
 
     def add_mcp_server(
@@ -167,10 +177,11 @@ class Registration:
         remember: bool = True,
         read_only: bool | Collection[str] = False,
     ) -> None:
-        """Let definitions use an MCP server's tools, as `name.tool` or `name.*`.
+        """Register an MCP server, so that definitions can use its tools as `name.tool` or `name.*`.
 
-        Give a `command` and its `env` for stdio, or a `url` and its `headers` for streamable HTTP. The other
-        options are those of `tool`, for each of its tools; `approval` and `read_only` can also list some of them.
+        Give a `command` and its `env` for stdio, or a `url` and its `headers` for streamable HTTP. The other options
+        mean the same as in `tool`, and apply to each of the server's tools. `approval` and `read_only` also take a list
+        of tool names, and then apply only to those tools.
         """
         endpoint = Endpoint(command, dict(env or {}), url, dict(headers or {}))
         options = {"retries": retries, "approvers": approvers, "remember": remember}
@@ -187,17 +198,26 @@ class Registration:
         )
 
     def authorize(self, function: AuthorizerT) -> AuthorizerT:
-        """Register a check of `(ctx, call)` for every tool call. Anything but `True` denies the call."""
+        """Register a function that is called with `(ctx, call)` before every tool call.
+
+        The call is denied unless the function returns `True`.
+        """
         self._tools.authorizers.append(function)
         return function
 
     def authorize_decision(self, function: DecisionAuthorizerT) -> DecisionAuthorizerT:
-        """Register a check of `(approval, actor)` for every decision. Anything but `True` refuses it."""
+        """Register a function that is called with `(approval, actor)` before an approval is decided.
+
+        The decision is refused unless the function returns `True`.
+        """
         self._tools.decision_authorizers.append(function)
         return function
 
     def on(self, kind: HookKind) -> Callable[[HookT], HookT]:
-        """Register a function that a worker calls with each such `HookEvent`, until it returns without raising."""
+        """Return a decorator that registers a hook for events of this kind.
+
+        A worker calls the hook with each `HookEvent`. If the hook raises, the worker retries it for about a day.
+        """
 
         def register(hook: HookT) -> HookT:
             self._hooks.add(kind, hook)
@@ -206,16 +226,20 @@ class Registration:
         return register
 
     def add_evaluator(self, evaluator: Function) -> Function:
-        """Let cases files name this `Evaluator` class, or this function, of `pydantic-evals`."""
+        """Register a `pydantic-evals` `Evaluator` class or a function, so that cases files can use it by name."""
         self._evaluators.append(evaluator)
         return evaluator
 
     def add_agent(self, definition: AgentDefinition) -> None:
-        """Add an agent that lives in code. It has no versions, and wins its name over the database."""
+        """Register an agent that is defined in code.
+
+        Such an agent has no versions, and takes precedence over a saved agent with the same name. Raises
+        `duplicate_agent` if a different definition in code already has the name.
+        """
         self._add_to_code(definition)
 
     def add_flow(self, definition: FlowDefinition) -> None:
-        """Add a flow that lives in code."""
+        """Register a flow that is defined in code. The rules of `add_agent` apply to flows too."""
         self._add_to_code(definition)
 
     def _add_to_code(self, definition: Definition) -> None:
@@ -223,7 +247,12 @@ class Registration:
             raise RetinueError("duplicate_agent", f"Two definitions in code are named '{definition.name}'. Rename one.")
 
     def add_source(self, source: AgentSource, *, priority: int = 200, name: str | None = None) -> None:
-        """Add a read-only source of agents. The lowest priority wins a name: code has 0, the database 100."""
+        """Register a read-only source of agent definitions.
+
+        If several sources have an agent with the same name, the source with the lowest `priority` is used. Code has
+        priority 0 and the database has 100. Raises `invalid_source` if the source lacks `get` or `list`, or has the
+        name of a built-in source.
+        """
         name = name or type(source).__name__
         if not isinstance(source, AgentSource) or name in (CODE, DATABASE):
             message = "A source needs `async def get(name)` and `async def list()`, and a name of its own."
@@ -231,11 +260,17 @@ class Registration:
         self._sources.append(CustomLayer(source, name, priority))
 
     def add_provider(self, name: str, factory: ProviderFactory) -> None:
-        """Let definitions use `name:model`. The factory turns a model's name into a Pydantic AI model."""
+        """Register a model provider, so that definitions can use `name:model`.
+
+        `factory` takes a model's name and returns a Pydantic AI model.
+        """
         self._providers.add(name, factory)
 
     def limit_provider(self, name: str, *, concurrency: int) -> None:
-        """Cap each worker's open requests to a provider. Waiting ones are served round-robin: by tenant, then root."""
+        """Limit how many requests each worker has open to a provider at once.
+
+        Waiting requests are served round-robin, first by tenant and then by root run.
+        """
         self._providers.limit(name, concurrency)
 
     def add_price(
@@ -247,10 +282,10 @@ class Registration:
         cache_read: float | None = None,
         cache_write: float | None = None,
     ) -> None:
-        """Price `provider:model`, in US dollars for a million tokens. It wins over the built-in prices.
+        """Set the price of `provider:model`, in US dollars per million tokens. This overrides any built-in price.
 
-        `cache_read` and `cache_write` are for input that is read from, or written to, the provider's cache. Both
-        default to `input`.
+        `cache_read` and `cache_write` are the prices of input tokens that are read from, or written to, the provider's
+        cache. Both default to `input`.
         """
         self._providers.add_price(parse(ModelBinding, model), Price(input, output, cache_read, cache_write))
 
@@ -264,12 +299,18 @@ class Registration:
         tenant: str | None = None,
         agents: Sequence[str] = (),
     ) -> None:
-        """Let whoever has this token use the HTTP API and the console, as the `Principal` with these fields."""
+        """Register a token for the HTTP API and the console.
+
+        Whoever sends the token acts as the `Principal` that the other arguments describe.
+        """
         fields = {"name": name, "role": role, "groups": groups, "tenant": tenant, "agents": agents}
         self._access.add_token(token, parse(Principal, fields))
 
     def authenticate(self, function: AuthenticatorT) -> AuthenticatorT:
-        """Register a function from a Starlette request to its `Principal`, or to `None` for a stranger."""
+        """Register a function that identifies the sender of an HTTP request.
+
+        The function takes a Starlette request and returns a `Principal`, or `None` if it does not recognize the sender.
+        """
         self._access.authenticators.append(function)
         return function
 
@@ -278,5 +319,9 @@ class Registration:
         self._exposed = check_exposed([*self._exposed, *names])
 
     def instrument(self, *, tracer_provider: Any = None, meter_provider: Any = None) -> None:
-        """Have workers send OpenTelemetry spans and metrics: to these providers, else the global ones, else by OTLP."""
+        """Make workers send OpenTelemetry spans and metrics.
+
+        They go to the providers given here, or else to the global providers. If there are none, they are exported by
+        OTLP.
+        """
         self._telemetry = Telemetry(tracer_provider, meter_provider)

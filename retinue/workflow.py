@@ -1,4 +1,4 @@
-"""Agents and flows as steps of your own Temporal workflows. Put `RetinuePlugin` on the client."""
+"""Run agents and flows as steps of your own Temporal workflows. The client must have `RetinuePlugin`."""
 
 import asyncio
 import json
@@ -24,14 +24,17 @@ __all__ = ["AgentRunError", "run_agent", "run_flow"]
 
 
 class AgentRunError(exceptions.ApplicationError):
-    """A run did not complete. If it is not caught, it fails the calling workflow, with `code` as its type."""
+    """Raised when a run does not complete.
+
+    If your workflow does not catch the error, the workflow fails with `code` as the failure's type.
+    """
 
     def __init__(self, code: str, message: str, run_id: str, reason: str | None = None) -> None:
         super().__init__(message, {"run_id": run_id}, type=code, non_retryable=True)
         self.code = code
         self.run_id = run_id
         self.reason = reason
-        """As in `RunError`."""
+        """The cause of a `model_error`, as a stable word such as `quota`."""
 
 
 async def run_agent(
@@ -50,22 +53,24 @@ async def run_agent(
     task_queue: str | None = None,
     label: str | None = None,
 ) -> Run:
-    """Run `name` or `name@version` as one child workflow, which is cancelled with its caller.
+    """Run an agent as a child workflow, and return the completed run.
+
+    Cancelling the calling workflow cancels the run. Raises `AgentRunError` if the run is refused or does not complete.
 
     Args:
-        name: The agent.
-        input: What it is to do.
-        output_type: A pydantic model, or any type that pydantic takes, for `run.output`.
+        name: The agent, as `name` or `name@version`.
+        input: The text that tells the agent what to do.
+        output_type: The type of `run.output`. This can be a pydantic model, or any type that pydantic validates.
         id: The run's id, which no earlier run may have.
-        tenant: The customer that it belongs to.
-        user: For whom it runs.
-        metadata: For its tools.
-        budget: Wins over the definition's.
+        tenant: The customer that the run belongs to.
+        user: The person that the run works for.
+        metadata: JSON values that the run's tools can read.
+        budget: Limits that override the limits in the agent's definition.
         timeout: A cooperative deadline, by the wall clock. The hard cutoff is 30 seconds later.
-        conversation: Goes on from the last run with this id.
-        queue: Waits for the conversation's open run, in place of failing with `conversation_busy`.
-        task_queue: Where Retinue's workers are. Defaults to the caller's.
-        label: The tree takes its versions wherever nothing is pinned.
+        conversation: A conversation's id. The run continues from that conversation's last run.
+        queue: Whether to wait for the conversation's open run, instead of failing with `conversation_busy`.
+        task_queue: The task queue of Retinue's workers. Defaults to the calling workflow's task queue.
+        label: A label whose versions the run and its callees use, wherever no version is pinned.
     """
     fields = {
         "tenant": tenant,
@@ -94,7 +99,11 @@ async def run_flow(
     task_queue: str | None = None,
     label: str | None = None,
 ) -> Run:
-    """Like `run_agent`, for a flow. Its input is any JSON value."""
+    """Run a flow as a child workflow, and return the completed run.
+
+    `input` is any JSON value. The other arguments mean the same as in `run_agent`. Raises `AgentRunError` if the run is
+    refused or does not complete.
+    """
     fields = {
         "tenant": tenant,
         "user": user,
@@ -115,7 +124,7 @@ async def _run(
     task_queue: str | None,
     fields: Mapping[str, Any],
 ) -> Run:
-    # The child validates the name. To refuse it here would change the commands of workflows that are in flight.
+    # The child workflow validates the name. Refusing a name here would break the replay of open workflows.
     bare_name, version = split_reference(name)
     run_id = run_id or new_run_id(bare_name, workflow.uuid4().hex[:12])
     fields = {
@@ -131,7 +140,8 @@ async def _run(
         check_options(request, kind)
         check_timeout(request.timeout)
         if len(json.dumps(request.input)) > limits.PAYLOAD_BYTES:
-            message = f"The input is larger than {limits.format_size(limits.PAYLOAD_BYTES)}. Pass an id for a tool."
+            limit = limits.format_size(limits.PAYLOAD_BYTES)
+            message = f"The input is larger than {limit}. Pass an id that a tool can look up."
             raise RetinueError("limit_exceeded", message)
         as_text = request.input if isinstance(request.input, str) else json.dumps(request.input, ensure_ascii=False)
         result = await workflow.execute_child_workflow(
@@ -154,7 +164,9 @@ async def _run(
             raise asyncio.CancelledError  # A cancel that arrives together with the result would be swallowed.
         if result.get("output_omitted"):
             limit = limits.format_size(limits.PAYLOAD_BYTES)
-            raise RetinueError("limit_exceeded", f"The output is larger than {limit}. `retinue runs show` has it.")
+            raise RetinueError(
+                "limit_exceeded", f"The output is larger than {limit}. Use `retinue runs show` to read it."
+            )
         return typed(Run.model_validate(result), output_type)
     except RetinueError as error:
         raise AgentRunError(error.code, error.message, run_id) from None
@@ -164,16 +176,17 @@ async def _run(
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError from error
         overdue = request.timeout is not None and workflow.now() >= started_at + request.timeout
-        cause = _cause(error.cause, overdue)
+        cause = _as_run_error(error.cause, overdue)
         raise AgentRunError(cause.code, cause.message, run_id, cause.reason) from None
 
 
-def _cause(error: BaseException | None, overdue: bool) -> RunError:
+def _as_run_error(error: BaseException | None, overdue: bool) -> RunError:
+    """Convert a child workflow's failure to a `RunError`. `overdue` says whether the run's deadline has passed."""
     if isinstance(error, exceptions.ApplicationError):
         message = error.message.removeprefix(f"{error.type}: ")
         reason = next((one.get("reason") for one in error.details if isinstance(one, dict)), None)
         return RunError(code=error.type or "internal_error", message=message, reason=reason)
-    # A run that honours its deadline closes as cancelled.
+    # A run that stops itself at its deadline closes as cancelled, so only the time tells the two cases apart.
     outcome = DEADLINE_PASSED if (how := how_closed(error)) == "by_itself" and overdue else OUTCOME_OF[how]
     assert outcome.error
     return outcome.error

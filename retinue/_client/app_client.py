@@ -38,70 +38,73 @@ class AppClient:
 
     @cached_property
     def agents(self) -> "Agents":
-        """Saving and reading definitions. This needs only the database."""
+        """The methods that save and read agent definitions. They need only the database."""
         from retinue_registry.versioning.agents import Agents
 
         return Agents(self._engine.registry, "agent")
 
     @cached_property
     def flows(self) -> "Agents":
-        """Saving and reading flows, with the same methods as `agents`."""
+        """The methods that save and read flow definitions. They are the same as the methods of `agents`."""
         from retinue_registry.versioning.agents import Agents
 
         return Agents(self._engine.registry, "flow")
 
     @cached_property
     def runs(self) -> "Runs":
-        """Finding runs. Reading them needs only the database."""
+        """The methods that find runs and act on them. Reading runs needs only the database."""
         from retinue._client.runs import Runs
 
         return Runs(self._engine)
 
     @cached_property
     def approvals(self) -> "Approvals":
-        """The inbox, standing rules and the audit log. They need only the database."""
+        """The methods for approvals, standing rules and the audit log. They need only the database."""
         from retinue._client.approvals import Approvals
 
         return Approvals(self._engine)
 
     @cached_property
     def labels(self) -> "Labels":
-        """Releasing and taking back the sets of versions that `agents.apply(label=...)` has saved."""
+        """The methods that release and roll back labels.
+
+        A label is a set of versions that `agents.apply(label=...)` has saved.
+        """
         from retinue_registry.versioning.releasing import Labels
 
         return Labels(self._engine.registry)
 
     @cached_property
     def rollouts(self) -> "Rollouts":
-        """Giving a label a share of the new trees."""
+        """The methods that manage rollouts. A rollout gives a label's versions to a share of the new root runs."""
         from retinue_registry.versioning.releasing import Rollouts
 
         return Rollouts(self._engine.registry)
 
     @cached_property
     def evals(self) -> "Evals":
-        """Starting evals, reading them, and saving cases files."""
+        """The methods that start and read evals, and that save cases files."""
         from retinue._client.evals import Evals
 
         return Evals(self._engine)
 
     @cached_property
     def events(self) -> "Events":
-        """Sending events to the flows that wait for them."""
+        """The methods that send events to flows, and that list the steps which wait for events."""
         from retinue._client.events import Events
 
         return Events(self._engine)
 
     @cached_property
     def schedules(self) -> "Schedules":
-        """Reading, pausing and triggering the schedules that `agents.apply` has saved."""
+        """The methods that read, pause and trigger the schedules that `agents.apply` has saved."""
         from retinue._client.schedules import Schedules
 
         return Schedules(self._engine)
 
     @cached_property
     def quotas(self) -> "Quotas":
-        """Limits on what each tenant or user spends. They need only the database."""
+        """The methods that limit what each tenant or user may spend. They need only the database."""
         from retinue._client.usage import Quotas
 
         return Quotas(self._engine)
@@ -114,7 +117,11 @@ class AppClient:
         before: date | timedelta | str | None = None,
         tenant: str | None = None,
     ) -> list[UsageTotal]:
-        """What was spent, grouped by any of tenant, user, agent, version, model and day. It outlives pruning."""
+        """Return totals of what runs have spent, including runs that have been pruned.
+
+        `by` groups the totals by any of tenant, user, agent, version, model and day. `since`, `before` and `tenant`
+        limit what is counted.
+        """
         from retinue._operations.usage import report_usage
 
         query = build_request(UsageQuery, {"by": by, "since": since, "before": before, "tenant": tenant})
@@ -123,21 +130,25 @@ class AppClient:
     async def start(
         self, name: str, input: Any = None, *, stream: bool = True, **options: Unpack[StartOptions]
     ) -> "RunHandle":
-        """Start `name` or `name@version`. If a run has this `id` already, return it and start nothing.
+        """Start a run of `name` or `name@version`, and return a handle to the run without waiting for it.
 
-        An agent's input is text, and a flow's any JSON value. With `output_type`, a pydantic model or any type
-        that pydantic takes, the result's `output` is one of those. `files` are `File`s, or the ids of uploads; and
-        `File`s can stand anywhere in a flow's input.
+        If the same request has already started a run with this `id`, that run's handle is returned and nothing starts.
+        Raises `run_id_conflict` if a different request has used the id.
 
-        A run goes on from the last one with its `conversation`. While that is open it is refused, or waits with
-        `queue`. If you keep the messages yourself, pass them as `history` instead: each is like
-        `{"role": "user", "content": "..."}`.
+        An agent's input is text, and a flow's input is any JSON value. `output_type` is a pydantic model, or any type
+        that pydantic validates, and the result's `output` then has that type. `files` is a list of `File` objects or
+        ids of uploads. A `File` can also appear anywhere in a flow's input.
 
-        With `stream=False` its model is not asked to stream until someone follows its events.
+        If you give a `conversation` id, the run continues from that conversation's last run. While that run is open,
+        this method raises `conversation_busy`, unless `queue` is true and the new run waits for its turn. If you store
+        the messages yourself, pass them as `history` instead. Each message has the form `{"role": "user", "content":
+        "..."}`.
 
-        `tenant` is the customer that the run belongs to, and `user` the person that it is for. `by` is recorded as
-        `started_by`, and defaults to the logged-in user. With a `label`, or `name@label`, the tree takes that
-        label's versions wherever nothing is pinned.
+        If `stream` is false, the model is not asked to stream its text until someone follows the run's events.
+
+        `tenant` is the customer that the run belongs to, and `user` is the person that the run works for. `by` is
+        stored as `started_by`, and defaults to the logged-in user. If you give a `label`, or `name@label`, the run and
+        its callees use that label's versions wherever no version is pinned.
         """
         from retinue._client.files import build_start_request
         from retinue._client.handle import RunHandle
@@ -150,24 +161,29 @@ class AppClient:
         return RunHandle(self._engine, await start_run(self._engine, request, actor.name), output_type)
 
     async def run(self, name: str, input: Any = None, **options: Unpack[StartOptions]) -> Run:
-        """Start a run and wait for its end. One that fails is returned too: see its `status` and `error`."""
+        """Start a run, wait until it has ended, and return the run.
+
+        The arguments mean the same as in `start`. A failed run is returned and not raised, so check its `status` and
+        `error`.
+        """
         return await (await self.start(name, input, stream=False, **options)).result()
 
     async def eval(
         self, name: str, *, cases: "Cases | None" = None, by: Actor | str | None = None, **options: Unpack[EvalOptions]
     ) -> Eval:
-        """Try an agent or a flow on recorded trees, or on a cases file, and wait for the result.
+        """Evaluate an agent or a flow on recorded trees or on a cases file, and return the finished eval.
 
         Args:
-            name: `name`, `name@version` or `name@label`.
-            label: The trials take this label's versions wherever nothing is pinned.
-            from_runs: Take this many of its newest trees. `since`, `before`, `tenant`, `user` and `status` (by default
-                completed) narrow that, and `callees` adds the trees in which it was called.
-            cases: Or take these: a file's path, or a `Dataset` of `pydantic-evals`.
+            name: The agent or flow, as `name`, `name@version` or `name@label`.
+            label: A label whose versions the trials use, wherever no version is pinned.
+            from_runs: How many of the newest recorded trees of `name` to use as cases. `since`, `before`, `tenant`,
+                `user` and `status` (by default completed) filter the trees, and `callees` adds the trees in which
+                another run called `name`.
+            cases: The cases to use instead of recorded trees, as a file's path or a `pydantic-evals` `Dataset`.
             judge: An agent that compares each answer with the recorded one.
-            repeat: How often each case is tried.
-            max_cost: In US dollars, for all trials and the judge.
+            repeat: How many times each case is tried.
+            max_cost: The most that all trials and the judge may cost together, in US dollars.
             concurrency: How many cases run at once. The default is 5.
-            by: Who starts it. Defaults to the logged-in user.
+            by: Who starts the eval. Defaults to the logged-in user.
         """
         return await self.evals.result((await self.evals.start(name, cases=cases, by=by, **options)).id)

@@ -1,4 +1,4 @@
-"""`app.approvals`: the inbox. It needs only the database, so a decision holds while all else is down."""
+"""The class behind `app.approvals`. It needs only the database, so decisions work while Temporal is down."""
 
 import builtins
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,10 @@ from retinue_registry.store.approvals import audit, inbox, rules
 
 
 class Approvals:
-    """Reads and decides approvals. `by` is a name, or an `Actor` with groups. It defaults to the logged-in user."""
+    """Reads and decides requests for approval.
+
+    In each method, `by` says who acts. It is a name or an `Actor` with groups, and defaults to the logged-in user.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -50,10 +53,11 @@ class Approvals:
         limit: int = 100,
         **filters: Unpack[ApprovalFilters],
     ) -> builtins.list[Approval]:
-        """Newest first or, with `sort="expiry"`, those first that expire first.
+        """Return a page of the approvals that match the filters. By default, only pending approvals are listed.
 
-        A root's `run_id` covers its tree, and `after` is the last id of the previous page. With `groups`, only the
-        requests are listed that name one of them as their approvers, or that name none.
+        The newest come first, unless `sort="expiry"` orders them by when they expire. `after` is the last id of the
+        previous page. If `run_id` is a root run's id, the approvals of its whole tree are listed. If `groups` is given,
+        an approval is listed only if its approvers are one of those groups, or if it names no approvers.
         """
         wanted = build_request(ApprovalFilter, {**filters, "status": status})
         return await list_approvals(self._engine, wanted, sort, after, limit)
@@ -61,11 +65,11 @@ class Approvals:
     async def count(
         self, *, status: ApprovalStatus | str | None = ApprovalStatus.PENDING, **filters: Unpack[ApprovalFilters]
     ) -> int:
-        """How many `list` would find, on all its pages."""
+        """Return the number of approvals that match the filters. The filters are the same as in `list`."""
         return await count_approvals(self._engine, build_request(ApprovalFilter, {**filters, "status": status}))
 
     async def get(self, id: str) -> Approval:
-        """One request. Raises `unknown_approval`."""
+        """Return the approval with this id. Raises `unknown_approval` if there is none."""
         return await self._database.read(inbox.get, id, self._engine.settings.links())
 
     async def approve(
@@ -78,16 +82,24 @@ class Approvals:
         reason: str | None = None,
         remember: Remember = False,
     ) -> Approval:
-        """Let the call run: as it is, or with `args` in place of all its arguments. A question may take an `answer`.
+        """Approve a tool call or a question, and return the decided approval.
 
-        `remember=True` also approves this agent's later calls with exactly these arguments, and
-        `remember="all"` approves all its later calls to the tool.
+        `args` replaces all of the call's arguments, and `answer` answers a question that takes an answer.
+        `remember=True` also approves this agent's later calls with exactly these arguments, and `remember="all"`
+        approves all its later calls to the tool.
+
+        Raises `decision_forbidden` if `by` may not decide, `approval_closed` if the approval has already ended in
+        another way, and `invalid_arguments` or `invalid_answer` if `args` or `answer` does not fit.
         """
         request = parse(ApproveRequest, {"args": args, "answer": answer, "reason": reason, "remember": remember})
         return await decide(self._engine, id, request, by)
 
     async def reject(self, id: str, *, by: Actor | str | None = None, reason: str | None = None) -> Approval:
-        """Keep the call from running. The model reads the reason."""
+        """Reject a tool call or a question, and return the decided approval.
+
+        The call does not run, and the model reads `reason`. Raises `decision_forbidden` if `by` may not decide, and
+        `approval_closed` if the approval has already ended in another way.
+        """
         return await decide(self._engine, id, parse(RejectRequest, {"reason": reason}), by)
 
     async def approve_many(
@@ -101,7 +113,11 @@ class Approvals:
         reason: str | None = None,
         remember: Remember = False,
     ) -> builtins.list[ActionResult]:
-        """Approve these, or what is pending in a run or in one of its steps. Each is checked and audited singly."""
+        """Approve the approvals with these ids, or all that are pending in a run or in one of its steps.
+
+        Each approval is checked and audited separately. Returns one result for each approval, with an error if the
+        decision was refused.
+        """
         fields = {"ids": ids, "run_id": run_id, "step": step, "answer": answer, "reason": reason, "remember": remember}
         return await (await decide_many(self._engine, build_request(ApproveManyRequest, fields), by)).run()
 
@@ -114,24 +130,35 @@ class Approvals:
         by: Actor | str | None = None,
         reason: str | None = None,
     ) -> builtins.list[ActionResult]:
-        """Like `approve_many`."""
+        """Reject the approvals with these ids, or all that are pending in a run or in one of its steps.
+
+        Returns one result for each approval, as `approve_many` does.
+        """
         request = build_request(RejectManyRequest, {"ids": ids, "run_id": run_id, "step": step, "reason": reason})
         return await (await decide_many(self._engine, request, by)).run()
 
     async def rules(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[StandingRule]:
-        """All standing rules, oldest first; or a page of them, by id. `after` is the last id of the previous page."""
+        """Return all standing rules, oldest first.
+
+        If `after` or `limit` is given, return one page of rules ordered by id. `after` is the last id of the previous
+        page.
+        """
         check_page_size(limit)
         check_length(FILTER_CHARACTERS, after=after)
         return await self._database.read(rules.page, after, limit)
 
     async def revoke(self, rule_id: str, *, by: Actor | str | None = None) -> StandingRule:
-        """End a standing rule, so that such calls ask again."""
+        """Revoke a standing rule and return it. The calls that the rule covered need approval again."""
         return await self._database.write(rules.revoke, rule_id, as_actor(by).name)
 
     async def audit(
         self, *, approval_id: str | None = None, after: int | None = None, limit: int = 100
     ) -> builtins.list[AuditEntry]:
-        """The audit log, newest first: decisions and rules, and who acted on runs, releases, schedules and quotas."""
+        """Return a page of the audit log, newest first.
+
+        The log holds decisions and standing rules, and says who acted on runs, releases, schedules and quotas.
+        `approval_id` limits the page to one approval's entries, and `after` is the last id of the previous page.
+        """
         check_page_size(limit)
         check_cursor(after)
         if approval_id is not None:

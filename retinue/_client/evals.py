@@ -1,4 +1,4 @@
-"""`app.evals`: trying a version on recorded trees. Workers do the work, so an eval outlives its client."""
+"""The class behind `app.evals`. Workers run an eval, so it continues after the process that started it exits."""
 
 import asyncio
 import builtins
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.25
 
 
 class Evals:
-    """Starting, following and saving evals."""
+    """Starts, reads and cancels evals, and saves recorded trees as cases files."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -43,45 +43,60 @@ class Evals:
         by: Actor | str | None = None,
         **options: Unpack[EvalOptions],
     ) -> Eval:
-        """Start an eval, and do not wait. The arguments are those of `Retinue.eval`."""
+        """Start an eval and return it without waiting for its result.
+
+        The arguments are the same as in `Retinue.eval`.
+        """
         return await start_eval(self._engine, build_request(EvalRequest, {**options, "name": name}), cases, by)
 
     async def get(self, id: str, *, cases: bool = True) -> Eval:
-        """One eval, as it stands now. Raises `unknown_eval`."""
+        """Return an eval's current state, with its cases unless `cases` is false.
+
+        Raises `unknown_eval` if no eval has this id.
+        """
         return await self._database.read(evals.get, id, cases)
 
     async def result(self, id: str, *, on_progress: Callable[[Eval], object] | None = None) -> Eval:
-        """Wait for its end. `on_progress` is called whenever more cases have ended."""
+        """Wait until the eval has ended, and return it with its cases.
+
+        `on_progress` is called with the eval whenever more cases have ended.
+        """
 
         async def read(cases: bool) -> Eval:
             return await through_outages(self._engine, "eval", id, lambda: self.get(id, cases=cases))
 
-        told = None
+        reported_count = None
         while (found := await read(cases=False)).ended_at is None:
-            if on_progress and told != (told := found.ended):
+            if on_progress and reported_count != (reported_count := found.ended):
                 on_progress(found)
             await asyncio.sleep(_POLL_SECONDS)
         return await read(cases=True)
 
     async def list(self, *, label: str | None = None, after: str | None = None, limit: int = 20) -> builtins.list[Eval]:
-        """Newest first, without their cases."""
+        """Return a page of evals, newest first, without their cases. `after` is the last id of the previous page."""
         limits.check_page_size(limit)
         limits.check_length(limits.FILTER_CHARACTERS, label=label, after=after)
         return await self._database.read(evals.page, label, after, limit)
 
     async def cancel(self, id: str, *, by: Actor | str | None = None) -> Eval:
-        """Start no more trials, and cancel those that are open. Their cases fail."""
+        """Cancel an eval and return it. No more trials start, the open trials are cancelled, and their cases fail."""
         await self._database.write(evals.cancel, id, as_actor(by).name)
         for run_id in await self._database.read(evals.open_trials, id):
             await cancel_run(self._engine, run_id, by)
         return await self.get(id, cases=False)
 
     async def save(self, name: str, path: str | os.PathLike[str], **selection: Unpack[CaseSelection]) -> int:
-        """Write recorded trees as a cases file, and return their number. The options are those of `eval`."""
+        """Write recorded trees of an agent or a flow to a cases file, and return the number of cases.
+
+        The options that select the trees are the same as in `Retinue.eval`.
+        """
         return await save_cases(self._engine, build_request(RunSelection, {**selection, "name": name}), Path(path))
 
     async def report(self, id: str) -> "EvaluationReport[Any, Any, Any]":
-        """The eval as a report of `pydantic-evals`, with the analyses of its file's `report_evaluators`."""
+        """Return the eval as a `pydantic-evals` report.
+
+        The report includes the analyses of any `report_evaluators` in the cases file.
+        """
         datasets.require_extra()
         from retinue_activities.trials.reports import report_of
 

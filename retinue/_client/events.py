@@ -1,4 +1,4 @@
-"""`app.events`: sending events to flows, and seeing what waits for them. Both need only the database."""
+"""The class behind `app.events`. Its methods need only the database."""
 
 import asyncio
 from typing import Any
@@ -12,19 +12,21 @@ from retinue_registry.store.tree import sent_events
 
 
 class Events:
-    """Sending events to flows, and seeing which steps wait for them."""
+    """Sends events to flows, and lists the steps that wait for events."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     async def send(self, key: str, data: Any = None, *, id: str | None = None, tenant: str | None = None) -> SentEvent:
-        """Wake every step that waits for this key. The event is kept for 7 days, for steps that wait later.
+        """Send an event to every step that waits for this key, and return what became of the event.
+
+        The event is kept for 7 days, so a step that starts to wait later also receives it.
 
         Args:
-            key: What a `wait_for` names.
+            key: The key that a `wait_for` step names.
             data: Any JSON value. It becomes the step's output.
-            id: A second event with this key and this id is dropped.
-            tenant: Only this tenant's runs get it. With none, only the runs that have no tenant do.
+            id: An id that makes retries safe. A second event with the same key and id is dropped.
+            tenant: The tenant whose runs receive the event. By default, only runs without a tenant receive it.
         """
         fields = {"key": key, "data": data, "id": id, "tenant": tenant}
         return await send_event(self._engine, await asyncio.to_thread(build_request, NewEvent, fields))
@@ -32,7 +34,10 @@ class Events:
     async def waits(
         self, *, key: str | None = None, tenant: str | None = None, after: int | None = None, limit: int = 100
     ) -> list[EventWait]:
-        """The steps that wait for an event, oldest first. `after` is the last id of the previous page."""
+        """Return a page of the steps that wait for an event, oldest first.
+
+        `after` is the last id of the previous page.
+        """
         limits.check_page_size(limit)
         limits.check_cursor(after)
         limits.check_length(limits.FILTER_CHARACTERS, key=key, tenant=tenant)

@@ -1,4 +1,4 @@
-"""Storing the files that a run is to start with."""
+"""Uploads the files that are passed to a new run."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -28,20 +28,26 @@ async def build_start_request(engine: Engine, fields: Mapping[str, Any]) -> Star
 async def upload_files(
     engine: Engine, input: Any, given: Sequence[File | str], tenant: str | None, user: str | None
 ) -> tuple[Any, list[str]]:
-    """Returns the input with handles in place of its `File`s, and the ids of all the uploads."""
+    """Upload the `File` objects in `given` and in `input`.
+
+    Return the input with each `File` replaced by its handle, and the ids of all the uploads.
+    """
     if not isinstance(given, list | tuple) or not all(isinstance(one, File | str) for one in given):
         raise RetinueError("invalid_input", 'files takes a list, such as [File("bill.pdf")].')
     if paths := [one for one in given if isinstance(one, str) and not one.startswith("upload_")]:
-        raise RetinueError("invalid_input", f"{paths[0]!r} is no upload's id. For a path, pass File({paths[0]!r}).")
-    every = list(given)
+        raise RetinueError(
+            "invalid_input", f"{paths[0]!r} is not the id of an upload. For a path, pass File({paths[0]!r})."
+        )
+    all_files = list(given)
     if isinstance(input, File | dict | list):
-        input = await asyncio.to_thread(_with_handles, input, every, limits.DOCUMENT_NESTING)
-    check_count(len(every))
-    ids = iter(await upload(engine, [one for one in every if isinstance(one, File)], tenant, user))
-    return input, [next(ids).id if isinstance(one, File) else one for one in every]
+        input = await asyncio.to_thread(_with_handles, input, all_files, limits.DOCUMENT_NESTING)
+    check_count(len(all_files))
+    ids = iter(await upload(engine, [one for one in all_files if isinstance(one, File)], tenant, user))
+    return input, [next(ids).id if isinstance(one, File) else one for one in all_files]
 
 
 def _with_handles(value: Any, found: list[File | str], depth: int) -> Any:
+    """Return `value` with each `File` replaced by its handle, down to `depth` levels. Add the files to `found`."""
     if isinstance(value, File):
         found += [] if value in found else [value]
         return value.handle

@@ -1,4 +1,4 @@
-"""A handle to one run. It reads the record, so it works from any process, and after Temporal has forgotten."""
+"""A handle to one run. It reads the database, so it works in any process, even after Temporal drops the history."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
@@ -30,7 +30,10 @@ _MESSAGES_PER_PAGE = 20
 
 
 class RunHandle:
-    """A way to follow and act on one run, from any process. `app.start` and `app.runs.get` give one."""
+    """A handle for following and acting on one run, from any process.
+
+    `app.start` and `app.runs.get` return a handle, and its methods raise `unknown_run` if the run does not exist.
+    """
 
     def __init__(self, engine: Engine, id: str, output_type: type | None = None) -> None:
         self.id = id
@@ -42,25 +45,33 @@ class RunHandle:
         return f"RunHandle({self.id!r})"
 
     async def show(self, *, most_items: int | None = None) -> Run:
-        """The run and its call tree, as they are now.
+        """Return the current state of the run and of the runs under it.
 
-        Of a `for_each` with more than `most_items`, only that many unfinished items are loaded, with their runs.
+        If a `for_each` step has more than `most_items` items, only that many of its unfinished items are loaded, with
+        their runs.
         """
         check_page_size(most_items)
         return await self._database.read(views.run_tree, self.id, self._engine.settings.links(), most_items)
 
     async def context(self) -> RunContext:
-        """Its input, user and metadata, and its tree's budget and spend."""
+        """Return the run's input, user and metadata, together with its tree's budget and spending."""
         return await self._database.read(views.context_of, self.id)
 
     async def result(self, until: Literal["ended", "paused"] = "ended") -> Run:
-        """Wait for the run's end or, with `until="paused"`, also for it to need a person."""
+        """Wait until the run has ended, and return the run.
+
+        With `until="paused"`, also return when the run waits for a person. A failed run is returned and not raised, so
+        check its `status` and `error`. Raises `output_invalid` if the output does not fit the `output_type`.
+        """
         return typed(await wait_for_run(self._engine, self.id, until), self._output_type)
 
     async def events(self, *, follow: bool = True, after: int = 0) -> AsyncIterator[Event]:
-        """The run's events, after the one with this id: up to its end or, without `follow`, those so far.
+        """Yield the run's events in order, starting after the event whose id is `after`.
 
-        A root's text comes as `text.delta` events. A `text.reset` takes back those of its turn so far.
+        If `follow` is true, wait for new events until the run ends. Otherwise yield only the events so far.
+
+        The text that a root run's model writes arrives as `text.delta` events. A `text.reset` event means that the
+        earlier deltas of that turn must be discarded.
         """
 
         async def read() -> tuple[RunRow, list[Event]]:
@@ -80,7 +91,8 @@ class RunHandle:
         with waiting_for(self._engine, self.id, follows_text=follow) as waiter:
             row, page = await next_page()
             if follow and row.outcome is None and row.parent_id is None:
-                # The monitor tries again. A process that may only read gets each turn's text in one piece.
+                # Ask the worker to stream text. If this write fails, the monitor retries it. A process with
+                # read-only access to the database gets each turn's text in one piece.
                 with suppress(DatabaseUnavailable):
                     await self._database.write(streaming.watch, self.id)
             while True:
@@ -94,7 +106,10 @@ class RunHandle:
                 row, page = await next_page()
 
     async def transcript(self, *, last: int | None = None) -> list[Message]:
-        """What the run's model was sent, and what it answered: all of it, or the `last` so many entries."""
+        """Return the messages that the run's model was sent and its replies, oldest first.
+
+        If `last` is given, return only that many of the newest entries.
+        """
         if last is None:
             return [message async for message in self.messages()]
         check_page_size(last)
@@ -102,27 +117,34 @@ class RunHandle:
         return (await self._read_transcript(head, last))[-last:] if head else []
 
     async def messages(self) -> AsyncIterator[Message]:
-        """The transcript's entries, oldest first, loaded a few at a time."""
+        """Yield the entries of the run's transcript, oldest first. Only a few entries are loaded at a time."""
         if head := (await self._database.read(views.require, self.id)).head:
             for page_head in await self._database.read(messages.page_heads, head, _MESSAGES_PER_PAGE):
                 for message in await self._read_transcript(page_head, _MESSAGES_PER_PAGE):
                     yield message
 
     async def files(self, handles: Sequence[str] | None = None, *, limit: int = 100) -> list[FileInfo]:
-        """The newest files of its tree or conversation, oldest first; or those of these handles that work there."""
+        """Return the newest `limit` files of the run's tree or conversation, oldest first.
+
+        If `handles` is given, return the files with those handles instead, and skip any handle that the run cannot
+        read.
+        """
         check_page_size(limit)
         return await self._database.read(
             lambda session: files.linked(session, run_state.read(session, self.id).tree.lineage, handles, limit)
         )
 
     async def file(self, handle: str) -> File:
-        """A file of its tree or conversation, such as one whose handle is in the output."""
+        """Return a file of the run's tree or conversation, with its content.
+
+        `handle` can come from the run's output, for example. Raises `unknown_file` if the run cannot read such a file.
+        """
         if not (found := await self.files([handle])):
             raise files.unknown_file(handle)
         return await self._database.read(files.load, found[0])
 
     async def request(self, turn: int | None = None) -> SentRequest:
-        """What the model was sent on a turn, by default the last, after any trimming."""
+        """Return the request that the model was sent on a turn, after any trimming. The default is the last turn."""
         await preload("retinue_activities.model.sent_requests")
         from retinue_activities.model import sent_requests
 
@@ -137,9 +159,10 @@ class RunHandle:
         live: bool = False,
         by: Actor | str | None = None,
     ) -> "RunHandle":
-        """Start a new root with the transcript before this turn. It is a trial, unless `live` lets its tools run.
+        """Start a new root run from this run's transcript before `turn`, and return a handle to the new run.
 
-        It has the run's own definition and labels, unless `version` or `label` chooses others.
+        The fork is a trial, whose tool calls get recorded results, unless `live` lets its tools really run. The fork
+        uses the original run's definition and labels, unless `version` or `label` chooses others.
         """
         request = build_request(ForkRequest, {"turn": turn, "version": version, "label": label, "live": live})
         return RunHandle(self._engine, await fork_run(self._engine, self.id, request, by), self._output_type)
@@ -147,11 +170,13 @@ class RunHandle:
     async def resume(
         self, *, version: Version | None = None, by: Actor | str | None = None, **options: Unpack[ResumeOptions]
     ) -> "RunHandle":
-        """Go on with a root that did not complete, as a new run. A second resume returns the first.
+        """Continue a root run that did not complete as a new run, and return a handle to the new run.
+
+        Resuming the same run again returns the same new run. Raises `not_resumable` if the run cannot be resumed.
 
         Args:
             version: Moves a flow to another version. Its finished steps stay finished.
-            from_step: Runs this step of a flow, and all after it, again.
+            from_step: Runs this step of a flow again, and all the steps after it.
             failed_items: Runs the items that failed again, and the steps after their `for_each`.
             budget: New limits. What was spent stays spent.
             by: Who resumes it, for the audit log. Defaults to the logged-in user.
@@ -170,12 +195,18 @@ class RunHandle:
     async def score(
         self, value: float, *, name: str = "quality", comment: str | None = None, by: Actor | str | None = None
     ) -> Score:
-        """Record a score from 0 to 1, in place of this scorer's earlier one with this name. `context()` has them."""
+        """Give the run a score from 0 to 1, and return the stored score.
+
+        The score replaces any earlier score with the same `name` and `by`. `context()` returns the run's scores.
+        """
         request = build_request(NewScore, {"value": value, "name": name, "comment": comment})
         return await score_run(self._engine, self.id, request, by)
 
     async def cancel(self, *, by: Actor | str | None = None) -> None:
-        """Cancel the run and everything open under it. With no server running, that happens when one is."""
+        """Cancel the run and all open runs under it.
+
+        If no Temporal server is running, the cancellation is stored and takes effect once a server and a worker run.
+        """
         await cancel_run(self._engine, self.id, by)
 
     async def _read_transcript(self, head: str, count: int) -> list[Message]:

@@ -1,4 +1,4 @@
-"""`app.runs`: finding runs, and acting on one or on many."""
+"""The class behind `app.runs`."""
 
 import builtins
 from collections.abc import Callable
@@ -21,19 +21,22 @@ from retinue_registry.records.transcripts import SentRequest
 
 
 class Runs:
-    """Finding runs, and acting on one or on many."""
+    """Finds runs, and acts on one run or on all the runs that match some filters."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def get(self, id: str) -> RunHandle:
-        """A handle to any run, root or child. An unknown id is refused when the handle is used."""
+        """Return a handle to a root or child run. If the id is unknown, the handle's methods raise `unknown_run`."""
         return RunHandle(self._engine, id)
 
     async def list(
         self, *, after: str | None = None, limit: int = 20, children: bool = True, **filters: Unpack[RunFilters]
     ) -> builtins.list[Run]:
-        """The runs that match, newest first. `after` is the last id of the previous page."""
+        """Return a page of the runs that match the filters, newest first.
+
+        `after` is the last id of the previous page.
+        """
         return await list_runs(self._engine, build_request(RunFilter, filters), after, limit, children=children)
 
     async def cancel(
@@ -44,7 +47,11 @@ class Runs:
         on_result: Callable[[ActionResult], object] | None = None,
         **filters: Unpack[RunFilters],
     ) -> builtins.list[ActionResult]:
-        """Cancel the runs that match, oldest first. `on_result` is called as each is done."""
+        """Cancel the open runs that match the filters, oldest first, and return one result for each run.
+
+        `on_result` is called with each result as soon as it is known. `dry_run` only lists the runs. Raises
+        `invalid_input` if no filter is given.
+        """
         request = build_request(ManyRunsRequest, {**filters, "dry_run": dry_run})
         return await (await cancel_many(self._engine, request, by)).run(on_result)
 
@@ -85,11 +92,14 @@ class Runs:
         on_result: Callable[[ResumeResult], object] | None = None,
         **options: Unpack[ResumeManyOptions],
     ) -> RunHandle | builtins.list[ResumeResult] | builtins.list[RepeatedCall]:
-        """Resume one run, as `RunHandle.resume` does; or, with no id, the runs that match, oldest first.
+        """Resume the run with this id or, if no id is given, all the runs that match the filters.
 
-        With an id, `dry_run` only lists the finished tool calls that may run again.
-        With no id, `version` is a filter and `to_version` moves flows. Only `concurrency` new runs work at once,
-        by default 10.
+        Given an id, this method works like `RunHandle.resume` and returns a handle to the new run. `dry_run` changes
+        nothing, and returns the finished tool calls that the resume may run again.
+
+        Given no id, this method resumes the matching runs oldest first, and returns one result for each run. `version`
+        is then a filter, and `to_version` moves flows to another version. Only `concurrency` of the new runs work at
+        once, by default 10.
         """
         if id is None:
             request = build_request(ResumeManyRequest, {**options, "version": version, "dry_run": dry_run})
@@ -98,12 +108,12 @@ class Runs:
         changes["version"] = changes.pop("to_version", None) or version
         changes.pop("concurrency", None)
         if changes.keys() - ResumeRequest.model_fields.keys():
-            raise RetinueError("invalid_input", "Filters are for many runs. Leave out them or the id.")
+            raise RetinueError("invalid_input", "Filters are for many runs. Leave out either the filters or the id.")
         handle = self.get(id)
         return await (handle.repeated_calls(**changes) if dry_run else handle.resume(**changes, by=by))
 
     async def request(self, id: str, turn: int | None = None) -> SentRequest:
-        """As `RunHandle.request` does."""
+        """Return the request that a run's model was sent on a turn. See `RunHandle.request`."""
         return await self.get(id).request(turn)
 
     async def fork(
@@ -116,18 +126,21 @@ class Runs:
         live: bool = False,
         by: Actor | str | None = None,
     ) -> RunHandle:
-        """As `RunHandle.fork` does."""
+        """Start a new root run from a run's transcript before `turn`, and return its handle. See `RunHandle.fork`."""
         return await self.get(id).fork(turn, version=version, label=label, live=live, by=by)
 
     async def score(
         self, id: str, value: float, *, name: str = "quality", comment: str | None = None, by: Actor | str | None = None
     ) -> Score:
-        """As `RunHandle.score` does."""
+        """Give a run a score from 0 to 1, and return the stored score. See `RunHandle.score`."""
         return await self.get(id).score(value, name=name, comment=comment, by=by)
 
     async def prune(
         self, older_than: timedelta | float | str | None = None, *, dry_run: bool = False, **filters: Unpack[RunFilters]
     ) -> int:
-        """Remove the ended trees that match, and that ended longer ago than this. Returns how many were removed."""
+        """Delete the trees that match the filters and ended more than `older_than` ago, and return their number.
+
+        `dry_run` only counts the trees. Raises `invalid_input` if neither an age nor a filter is given.
+        """
         request = build_request(PruneRequest, {**filters, "older_than": older_than, "dry_run": dry_run})
         return await prune_runs(self._engine, request)

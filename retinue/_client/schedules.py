@@ -1,4 +1,4 @@
-"""`app.schedules`. `apply` saves them. All but `trigger` need only the database."""
+"""The class behind `app.schedules`. All its methods except `trigger` need only the database."""
 
 import builtins
 import secrets
@@ -18,14 +18,17 @@ from retinue_registry.store import schedules
 
 
 class Schedules:
-    """Reading and steering schedules. `agents.apply` saves them."""
+    """Reads, pauses, triggers and deletes the schedules that `agents.apply` has saved.
+
+    A method that takes a name raises `unknown_schedule` if no schedule has that name.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._database = engine.database
 
     async def list(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[Schedule]:
-        """By name. `after` is the previous page's last."""
+        """Return the schedules, ordered by name. `after` is the last name of the previous page."""
         limits.check_page_size(limit)
         limits.check_length(limits.FILTER_CHARACTERS, after=after)
         found = await self._database.read(
@@ -34,11 +37,15 @@ class Schedules:
         return [await self._with_problem(schedule) for schedule in found]
 
     async def get(self, name: str) -> Schedule:
-        """If Temporal answers, `skipped` also counts the times that it skipped itself, and a pause in its UI shows."""
+        """Return the schedule with this name.
+
+        If Temporal is reachable, `skipped` also counts the times that Temporal itself skipped, and `paused` also shows
+        a pause that was made in Temporal's UI.
+        """
         found = await self._database.read(lambda session: schedules.view(session, schedules.require(session, name)))
         changes: dict[str, object] = {}
 
-        async def ask(executions: Executions) -> None:
+        async def read_from_temporal(executions: Executions) -> None:
             if live := await describe(executions.client, found.temporal_id):
                 info = live.info
                 changes["skipped"] = (
@@ -47,21 +54,27 @@ class Schedules:
                 if found.synced and live.schedule.state.paused:
                     changes.update(paused=True, next_times=())
 
-        await self._engine.best_effort(ask)
+        await self._engine.best_effort(read_from_temporal)
         return await self._with_problem(found.model_copy(update=changes))
 
     async def pause(self, name: str, *, by: Actor | str | None = None) -> Schedule:
-        """Start no more runs. Those that are open go on, and an `apply` leaves it paused."""
+        """Pause a schedule so that it starts no more runs, and return the schedule.
+
+        Its open runs continue, and applying the schedule again leaves it paused.
+        """
         await self._database.write(schedules.set_paused, name, True, as_actor(by).name)
         return await self.get(name)
 
     async def resume(self, name: str, *, by: Actor | str | None = None) -> Schedule:
-        """The times that passed during the pause are not made up for."""
+        """Resume a paused schedule, and return the schedule. No runs start for the times missed during the pause."""
         await self._database.write(schedules.set_paused, name, False, as_actor(by).name)
         return await self.get(name)
 
     async def trigger(self, name: str, *, by: Actor | str | None = None) -> RunHandle:
-        """Start its run now, even while it is paused. Unless overlap is allowed, an open run refuses that."""
+        """Start the schedule's run now, even if the schedule is paused, and return a handle to the run.
+
+        Raises `schedule_skipped` if an earlier run is still open and the schedule does not allow overlap.
+        """
         row, run_id = await self._database.read(schedules.require, name), new_run_id(name, secrets.token_hex(6))
         root = await self._engine.installation.plan_scheduled(run_id, row, as_actor(by).name)
         await self._engine.client()
@@ -73,6 +86,7 @@ class Schedules:
         await self._database.write(schedules.delete, name, as_actor(by).name)
 
     async def _with_problem(self, schedule: Schedule) -> Schedule:
+        """Return the schedule with `problem` set if the agent or flow that it runs cannot be resolved."""
         try:
             await self._engine.registry.catalog.resolve(CallableAgentReference.model_validate(schedule.run))
         except DatabaseUnavailable:

@@ -1,4 +1,4 @@
-"""`output_type`: its schema goes with the run, and the output is built where the type is."""
+"""Support for `output_type`. Only the type's JSON Schema is sent with a run, and the caller builds the typed output."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ def schema_of(output_type: type | None) -> dict[str, Any] | None:
 
 
 def typed(run: Run, output_type: type | None) -> Run:
+    """Return the run with its output converted to `output_type`. A run that did not complete is returned unchanged."""
     if output_type is None or run.status is not RunStatus.COMPLETED:
         return run
     try:

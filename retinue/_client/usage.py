@@ -1,4 +1,4 @@
-"""`app.quotas`. It needs only the database."""
+"""The class behind `app.quotas`. Its methods need only the database."""
 
 import builtins
 
@@ -13,7 +13,10 @@ from retinue_registry.store.usage import quotas
 
 
 class Quotas:
-    """Limits on what a tenant or a user spends in a UTC day or month. `"*"` stands for each that has none."""
+    """Manages quotas, which limit what a tenant or a user may spend in a UTC day or month.
+
+    A quota for the tenant or user `"*"` is the default for each tenant or user that has no quota of its own.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
@@ -30,7 +33,10 @@ class Quotas:
         max_runs: int | None = None,
         by: Actor | str | None = None,
     ) -> Quota:
-        """Set a quota, in place of the one that this tenant or user has for this period."""
+        """Set a tenant's or a user's quota for a period, and return the quota.
+
+        It replaces any quota for that period.
+        """
         limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
         request = build_request(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
         return await set_quota(self._engine, request, by)
@@ -38,7 +44,11 @@ class Quotas:
     async def list(
         self, *, tenant: str | None = None, after: str | None = None, limit: int | None = None
     ) -> builtins.list[Quota]:
-        """The quotas, with their use in this period. With a `tenant`, those that hold for it, with its own use."""
+        """Return the quotas, each with its use in the current period.
+
+        If `tenant` is given, return only the quotas that apply to that tenant, with that tenant's use. `after` is the
+        last id of the previous page.
+        """
         check_page_size(limit)
         check_length(FILTER_CHARACTERS, after=after)
         build_request(UsageQuery, {"tenant": tenant})
@@ -56,6 +66,9 @@ class Quotas:
         per: QuotaPeriod | None = None,
         by: Actor | str | None = None,
     ) -> builtins.list[Quota]:
-        """End the quota for this period or, with no `per`, for both. Returns those that were ended."""
+        """Delete a tenant's or a user's quota for the period `per`, and return the deleted quotas.
+
+        If `per` is left out, both the daily and the monthly quota are deleted. Raises `unknown_quota` if there is none.
+        """
         request = build_request(QuotaSelection, {"tenant": tenant, "user": user, "per": per})
         return await delete_quotas(self._engine, request, by)

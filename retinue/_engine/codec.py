@@ -1,4 +1,4 @@
-"""Encryption of what crosses Temporal: payloads, summaries, details and failures' messages."""
+"""Encrypts the data that is sent to Temporal: payloads, summaries, details and failure messages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,10 @@ _ENCODING = b"binary/retinue-fernet"
 
 
 class EncryptingCodec(PayloadCodec):
-    """Encrypts after any codec of the user's. A payload that is not encrypted, such as a Schedule's input, passes."""
+    """Encrypts payloads after the user's own codec, if there is one, has encoded them.
+
+    Decoding also accepts a payload that is not encrypted, such as a Schedule's input.
+    """
 
     def __init__(self, cipher: Cipher, inner: PayloadCodec | None) -> None:
         self._cipher = cipher
@@ -42,6 +45,10 @@ class EncryptingCodec(PayloadCodec):
 
 
 def encrypting(converter: DataConverter, cipher: Cipher | None) -> DataConverter:
+    """Return the converter with encryption added.
+
+    Return the same object if `cipher` is `None` or it already encrypts.
+    """
     if cipher is None or isinstance(converter.payload_codec, EncryptingCodec):
         return converter
     failures = converter.failure_converter_class

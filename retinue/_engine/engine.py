@@ -1,4 +1,4 @@
-"""An app's link to Temporal: the server that is set, else the project's `retinue dev`, else its own."""
+"""Connects an app to Temporal: to the configured server, or else `retinue dev`, or else an embedded server."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -34,6 +34,8 @@ _LONGEST_POLL = timedelta(seconds=90)
 
 
 class Engine:
+    """Holds an app's settings, database and Temporal client, and runs its worker and embedded server."""
+
     def __init__(self, settings: Settings, installation: Installation, lifespan: "Lifespan | None") -> None:
         self.settings = settings
         self.installation = installation
@@ -49,7 +51,7 @@ class Engine:
 
     @property
     def has_server(self) -> bool:
-        """Whether there is a server to connect to, without starting one."""
+        """Return whether a Temporal server is configured or already running, so that none has to be started."""
         return self._client is not None or self._shared_server() is not None
 
     async def open(self) -> None:
@@ -95,7 +97,11 @@ class Engine:
 
     @contextmanager
     def borrowing(self, client: Client) -> Iterator[None]:
-        """Use the client of the user's own worker, which has their codec, while that runs."""
+        """Use the given Temporal client until the block ends.
+
+        The client belongs to the user's own worker and has the user's codec. Raises `invalid_setting` if an encryption
+        key is set and the client does not encrypt.
+        """
         if encrypting(client.data_converter, self.database.cipher) is not client.data_converter:
             message = "An encryption key is set, so connect the client with data_converter=app.data_converter(...)."
             raise RetinueError("invalid_setting", message)
@@ -120,6 +126,7 @@ class Engine:
         return Executions(await self.client(), self.database)
 
     async def has_worker(self) -> bool:
+        """Return whether a worker has recently polled the app's task queue."""
         client = await self.client()
         request = DescribeTaskQueueRequest(
             namespace=client.namespace,
@@ -131,6 +138,7 @@ class Engine:
         return any(poller.last_access_time.ToDatetime(UTC) > now() - _LONGEST_POLL for poller in queue.pollers)
 
     async def health(self) -> dict[str, bool]:
+        """Return whether the database answers, whether Temporal answers, and whether a worker polls the task queue."""
         database, worker = await asyncio.gather(self._database_check.answer(), self._worker_check.answer())
         return {"database": bool(database), "temporal": worker is not None, "worker": bool(worker)}
 
@@ -144,7 +152,10 @@ class Engine:
         return f"No worker is serving the queue '{queue}'. Start one with `retinue worker`, or set RETINUE_TASK_QUEUE."
 
     async def best_effort(self, action: Callable[[Executions], Awaitable[object]]) -> None:
-        """Do now, if Temporal answers, what a worker's sweeper would otherwise do in a moment."""
+        """Run `action` against Temporal, and ignore an error or a slow answer.
+
+        Use this only for work that a worker's sweeper would otherwise do a moment later.
+        """
         with suppress(RetinueError, RPCError, TimeoutError):
             async with asyncio.timeout(_QUICK_TIMEOUT.total_seconds()):
                 await action(await self.executions())
@@ -157,6 +168,7 @@ class Engine:
         return await _connect(arguments)
 
     def _shared_server(self) -> ClientConnectConfig | None:
+        """Return how to connect to the configured server or to `retinue dev`, or `None` if there is neither."""
         if self.settings.temporal:
             return self.settings.temporal
         dev = running_dev_server(self.settings.state_dir)
@@ -165,10 +177,12 @@ class Engine:
 
 @contextmanager
 def temporal_errors(consequence: str = "") -> Iterator[None]:
+    """Convert Temporal's `RPCError` to `temporal_unavailable`, and append `consequence` to the error's message."""
     try:
         yield
     except RPCError as error:
-        message = f"Temporal did not take the request: {error.message.rstrip('.')}. Check it, and its settings."
+        cause = error.message.rstrip(".")
+        message = f"Temporal did not take the request: {cause}. Check the server and its settings."
         raise RetinueError("temporal_unavailable", f"{message} {consequence}".strip()) from error
 
 

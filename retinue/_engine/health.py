@@ -1,4 +1,4 @@
-"""What this process can tell of its own worker, and of the services that it needs."""
+"""Health checks of this process's worker, and of the services that the process needs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,10 @@ from retinue_registry.common.errors import RetinueError
 
 
 class WorkerHealth:
-    """The parts of a worker that only a restart brings back. In a process with no worker, none has died."""
+    """Tracks whether a worker's pollers and background loops are alive.
+
+    Only a restart brings them back. In a process that has no worker, both count as alive.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -28,7 +31,7 @@ class WorkerHealth:
 
 
 class ServiceCheck:
-    """A request to a service that may hang. Callers share the one in flight, so that none pile up behind it."""
+    """Checks a service that may hang. Concurrent callers share one request, so that requests do not pile up."""
 
     def __init__(self, request: Callable[[], Awaitable[bool]], timeout: timedelta) -> None:
         self._request = request
@@ -36,7 +39,7 @@ class ServiceCheck:
         self._task: asyncio.Task[bool | None] | None = None
 
     async def answer(self) -> bool | None:
-        """The request's result, or `None` if the service failed or did not answer in time."""
+        """Return the result of the check's request, or `None` if the service failed or did not answer in time."""
         task = self._task
         if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
             task = self._task = asyncio.create_task(self._ask())

@@ -14,7 +14,10 @@ class Project:
 
 
 def find_project() -> Project:
-    """The project around the working directory, or that directory itself if no pyproject.toml has the table."""
+    """Return the project that contains the working directory.
+
+    If no pyproject.toml there or above has a `[tool.retinue]` table, the working directory itself is the project.
+    """
     here = Path.cwd()
     for folder in (here, *here.parents):
         if not (file := folder / "pyproject.toml").is_file():
@@ -22,7 +25,7 @@ def find_project() -> Project:
         try:
             table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("retinue")
         except (OSError, ValueError) as error:
-            raise RetinueError("invalid_setting", f"{file}: {error}. Mend the file, and save it as UTF-8.") from None
+            raise RetinueError("invalid_setting", f"{file}: {error}. Fix the file, and save it as UTF-8.") from None
         if table is None:
             continue
         if not isinstance(table, dict) or table.keys() - {"app"} or not isinstance(table.get("app", ""), str):

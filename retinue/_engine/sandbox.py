@@ -1,11 +1,11 @@
-"""Retinue's place in Temporal's workflow sandbox."""
+"""Configures Temporal's workflow sandbox to pass Retinue's modules through."""
 
 from dataclasses import replace
 
 from temporalio.worker import WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-# Importing these again for every run would cost more than the run. Replay tests guard their determinism.
+# Importing these modules again for every run would cost more than the run. Replay tests guard their determinism.
 _PASSED_THROUGH = (
     "retinue",
     "retinue_workflows",

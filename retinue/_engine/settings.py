@@ -1,4 +1,4 @@
-"""Where Temporal and the database are: the app's arguments, else the environment, else the project's folder."""
+"""Loads an app's settings. Arguments override the environment, and the defaults use the project's folder."""
 
 import os
 from collections.abc import Mapping
@@ -45,7 +45,10 @@ class Settings:
     state_dir: Path
 
     def links(self) -> Links:
-        """Temporal's Web UI shows every tenant's runs, so within a tenant's scope nothing links to it."""
+        """Return the base URLs for links to the console and to Temporal's Web UI.
+
+        The Web UI shows every tenant's runs, so its URL is left out within a tenant's scope.
+        """
         return replace(self._links(), temporal_ui=None) if scopes.current() else self._links()
 
     def _links(self) -> Links:
@@ -80,6 +83,7 @@ def load_settings(temporal: str | ClientConnectConfig | None, overrides: Mapping
 
 
 def _temporal_connection(address: str | None) -> ClientConnectConfig | None:
+    """Return the arguments for `Client.connect`, or `None` if no external Temporal server is configured."""
     if address == EMBEDDED:
         return None
     environment = {**os.environ, "TEMPORAL_ADDRESS": address} if address else None

@@ -41,7 +41,7 @@ Lifespan = Callable[[], AbstractAsyncContextManager[Any] | AsyncIterator[Any]]
 
 
 class WorkerService:
-    """Retinue's part of one worker, which may be the user's own."""
+    """The activities and background loops that Retinue adds to one Temporal worker, which may be the user's own."""
 
     def __init__(self, installation: Installation, lifespan: Lifespan | None, health: WorkerHealth) -> None:
         self.health = health
@@ -66,8 +66,9 @@ class WorkerService:
 
     @asynccontextmanager
     async def running(self, client: Client, task_queue: str, grace: timedelta) -> AsyncIterator[None]:
+        """Check the app, and then keep its lifespan entered and its background loops running until the block ends."""
         installation = self._installation
-        await _check(installation)
+        await _check_installation(installation)
         await _check_namespace(client)
         self.health.reset()
         async with AsyncExitStack() as stack:
@@ -75,12 +76,13 @@ class WorkerService:
                 stack.enter_context(installation.telemetry.observing(installation.database))
             stack.callback(installation.providers.forget_models)
             stack.push_async_callback(installation.tools.disconnect)
-            self._tools.deps = await _enter(stack, self._lifespan) if self._lifespan else None
+            self._tools.deps = await _enter_lifespan(stack, self._lifespan) if self._lifespan else None
             dispatcher = HookDispatcher(installation, task_queue, self._tools.deps)
             stack.push_async_callback(dispatcher.drain, grace)
             await self._search.are_usable(client)
             sweeper = Sweeper(executions := Executions(client, installation.database), task_queue)
-            stack.push_async_callback(sweeper.sum_up_usage)  # So that a worker of one run tells hooks of a quota too.
+            # Sum usage at shutdown, so that even a worker that lives for one run notifies the quota hooks.
+            stack.push_async_callback(sweeper.sum_up_usage)
             loops = [sweeper.run(), dispatcher.run(), judge_rollouts(installation, task_queue)]
             for loop in loops + ([keep_schedules(executions, task_queue)] if installation.keeps_schedules else []):
                 task = asyncio.create_task(loop)
@@ -93,7 +95,11 @@ class WorkerService:
 
 @asynccontextmanager
 async def _polling(worker: Worker, health: WorkerHealth) -> AsyncIterator[None]:
-    """Like `async with worker`, which reports a failure by cancelling the block, and drops it if that is swallowed."""
+    """Run the worker until the block ends, and raise `worker_failed` if its pollers have failed.
+
+    A plain `async with worker` reports a failure by cancelling the block, and loses the failure if the block swallows
+    that cancellation.
+    """
     await worker.__aenter__()
     try:
         yield
@@ -125,15 +131,16 @@ async def run_worker(
             on_fatal_error=service.health.on_pollers_failed,
             task_queue=task_queue,
             workflows=[*WORKFLOWS, *workflows],
-            # Retinue's own modules pass through the sandbox, so without others' it would guard nothing.
+            # Retinue's modules pass through the sandbox, so the sandbox is useful only for the user's workflows.
             workflow_runner=WORKFLOW_RUNNER if workflows else UnsandboxedWorkflowRunner(),
             activities=[*service.activities, *activities],
             build_id=f"retinue-{version('retinue')}",
             # Activities mostly wait, for a model or a tool. One tree may take only half of the slots.
             max_concurrent_activities=2 * SLOTS_PER_TREE,
             max_concurrent_local_activities=2 * SLOTS_PER_TREE,
-            max_heartbeat_throttle_interval=timedelta(milliseconds=500),  # Retinue's activities pace their own.
-            # How long the runs of a killed worker wait before another takes them.
+            # Retinue's activities choose their own heartbeat interval, so the SDK should hardly throttle them.
+            max_heartbeat_throttle_interval=timedelta(milliseconds=500),
+            # This is how long the runs of a killed worker wait before another worker takes them.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=grace,
         )
@@ -141,8 +148,8 @@ async def run_worker(
             yield
 
 
-async def _check(installation: Installation) -> None:
-    """Refuse to start with a database or a code agent that no run could use."""
+async def _check_installation(installation: Installation) -> None:
+    """Raise if the database or a definition in code is unusable. Log a warning for each broken or missing tool."""
     await installation.database.read(lambda session: None)
     for tool in installation.tools.tools.values():
         try:
@@ -168,7 +175,7 @@ async def _check_namespace(client: Client) -> None:
     try:
         request = DescribeNamespaceRequest(namespace=client.namespace)
         await client.workflow_service.describe_namespace(request, timeout=RPC_TIMEOUT)
-    except RPCError as error:  # The pollers deal with any other.
+    except RPCError as error:  # The pollers handle every error other than a missing namespace.
         if error.status == RPCStatusCode.NOT_FOUND:
             message = (
                 f"Temporal has no namespace '{client.namespace}'. Check TEMPORAL_NAMESPACE, or create it: "
@@ -177,10 +184,12 @@ async def _check_namespace(client: Client) -> None:
             raise RetinueError("worker_failed", message) from error
 
 
-async def _enter(stack: AsyncExitStack, lifespan: Any) -> Any:
+async def _enter_lifespan(stack: AsyncExitStack, lifespan: Any) -> Any:
     try:
         context = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
         return await stack.enter_async_context(context())
     except Exception as error:
-        message = f"The app's lifespan failed to start: {error!r}. It is an async context manager with no parameters."
+        message = (
+            f"The app's lifespan failed to start: {error!r}. It must be an async context manager with no parameters."
+        )
         raise RetinueError("lifespan_failed", message) from error

@@ -1,4 +1,4 @@
-"""Listing approvals, and deciding one or many. Only the database is needed, so both work while all else is down."""
+"""Lists and decides approvals. Only the database is needed, so both work while Temporal and the workers are down."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ class DecisionRequest(Request):
     approved: ClassVar[bool]
 
     reason: Annotated[str, BeforeValidator(_as_plain_json)] | None = Field(
-        default=None, description="It goes into the audit log. The model reads the reason of a rejection."
+        default=None, description="The reason for the audit log. The model reads the reason for a rejection."
     )
 
 
@@ -64,13 +64,17 @@ class _ApproveOptions(DecisionRequest):
 
 
 class ApproveRequest(_ApproveOptions):
-    args: dict[str, _PlainJson] | None = Field(default=None, description="These replace all of the model's arguments.")
+    args: dict[str, _PlainJson] | None = Field(
+        default=None, description="Arguments that replace all of the model's arguments."
+    )
 
 
 class ApprovalSelection(Request):
     ids: list[str] = Field(default_factory=list)
-    run_id: str | None = Field(default=None, description="In place of ids: all that is pending in this run or tree.")
-    step: str | None = Field(default=None, description="Only what is pending in this step of the run.")
+    run_id: str | None = Field(
+        default=None, description="Selects all pending approvals of this run or tree, instead of ids."
+    )
+    step: str | None = Field(default=None, description="Selects only the pending approvals of this step of the run.")
 
 
 class RejectManyRequest(RejectRequest, ApprovalSelection):
@@ -156,10 +160,13 @@ async def _require_permission(engine: Engine, row: ApprovalRow, actor: Actor, de
 
 
 async def _require_valid(engine: Engine, row: ApprovalRow, decision: Decision) -> None:
+    """Raise `RetinueError` unless the approval allows the decision's standing rule, answer and edited arguments."""
     if decision.remember and not row.can_remember:
         raise RetinueError("remember_forbidden", "This allows no standing rule. Approve it without remembering.")
     await asyncio.to_thread(_check_answer, row, decision)
-    if decision.args is not None and (problems := await asyncio.to_thread(_problems, engine, row, decision.args)):
+    if decision.args is not None and (
+        problems := await asyncio.to_thread(_argument_problems, engine, row, decision.args)
+    ):
         message = f"The edited arguments are invalid: {in_one_line(problems)}. Give all of them. {_STILL_PENDING}"
         raise InvalidValue("invalid_arguments", message, problems)
 
@@ -175,7 +182,8 @@ def _check_answer(row: ApprovalRow, decision: Decision) -> None:
         raise InvalidValue("invalid_answer", message, problems)
 
 
-def _problems(engine: Engine, row: ApprovalRow, args: dict[str, Any]) -> list[Problem]:
+def _argument_problems(engine: Engine, row: ApprovalRow, args: dict[str, Any]) -> list[Problem]:
+    """Return what is wrong with edited arguments. If this process lacks the tool, check against the stored schema."""
     if (tool := engine.installation.tools.tools.get(row.tool or "")) is None:
         return json_schemas.problems_of_each(row.reply_schema or {}, [args])[0]
     try:

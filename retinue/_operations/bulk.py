@@ -1,4 +1,4 @@
-"""Acting on many runs or approvals, one at a time. Each action can be repeated, and so can an interrupted whole."""
+"""Acts on many runs or approvals, one at a time. Each action is idempotent, so an interrupted batch can be repeated."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -28,14 +28,18 @@ class BulkAction:
     """An operation on many ids that has not started yet, so that a person can first be asked to confirm it."""
 
     ids: Sequence[str]
-    """Fixed before anything is done, so that the runs which a resume makes are not among them."""
+    """The ids are chosen before the first action, so they never include the new runs that a resume creates."""
 
     act: Callable[[str], Awaitable[object]]
     dry_run: bool = False
     result_class: type[ActionResult] = ActionResult
 
     async def results(self) -> AsyncGenerator[ActionResult]:
-        """A refusal stops no other. After an outage the rest are not tried, as each would wait for it anew."""
+        """Act on each id in turn, and yield each result.
+
+        An error for one id does not stop the others. After an outage the remaining ids are not tried, because each
+        attempt would wait for the same unavailable service.
+        """
         outage = None
         for one in self.ids:
             result = self.result_class(id=one, error=outage) if outage or self.dry_run else await self._result_of(one)
@@ -44,6 +48,7 @@ class BulkAction:
             yield result
 
     async def run(self, on_result: Callable[[Any], object] | None = None) -> list[Any]:
+        """Act on all ids and return the results. `on_result` is called with each result as soon as it is known."""
         results = []
         async for result in self.results():
             results.append(result)
@@ -70,5 +75,6 @@ async def matching_runs(engine: Engine, wanted: RunFilter, only_open: bool = Fal
 
 
 def check_count(count: int) -> None:
+    """Raise `limit_exceeded` if `count` is more runs or approvals than one bulk action may cover."""
     if count > limits.BULK_ITEMS:
         raise RetinueError("limit_exceeded", f"That is more than {limits.BULK_ITEMS:,} at once. Take them in parts.")

@@ -32,9 +32,9 @@ async def start_eval(engine: Engine, request: EvalRequest, cases: object, actor:
     fields = {
         "id": (eval_id := f"eval-{secrets.token_hex(6)}"),
         "tenant": scope.tenant if (scope := scopes.current()) else "",
-        "name": str(_reference(request.name).reference),
+        "name": str(_parse_name(request.name).reference),
         "label": next(iter(labels.names), None),
-        "label_versions": {**await _versions_now(engine, agent, labels), **labels.versions},
+        "label_versions": {**await _current_versions(engine, agent, labels), **labels.versions},
         "judge": request.judge and await _pinned_judge(engine, request.judge),
         "report_evaluators": report_evaluators,
         "max_cost": request.max_cost,
@@ -51,14 +51,18 @@ async def start_eval(engine: Engine, request: EvalRequest, cases: object, actor:
 
 
 async def _resolve(engine: Engine, name: str, label: str | None = None) -> tuple[TreeLabels, AgentVersion]:
-    if label not in (None, (request := _reference(name, label)).chosen_label):
+    """Return the labels that the name or `label` chooses, and the version that the name resolves to under them."""
+    if label not in (None, (request := _parse_name(name, label)).chosen_label):
         raise RetinueError("invalid_input", "The name and the label option give two labels. Leave one out.")
     labels = await engine.installation.tree_labels(request.chosen_label) if request.chosen_label else TreeLabels()
     return labels, await engine.installation.runnable(request.reference, labels.versions)
 
 
-async def _versions_now(engine: Engine, agent: AgentVersion, labels: TreeLabels) -> dict[str, int]:
-    """Of the agent and all that it reaches, so that a save in mid-eval does not change what is tried."""
+async def _current_versions(engine: Engine, agent: AgentVersion, labels: TreeLabels) -> dict[str, int]:
+    """Return the current version numbers of the agent and of everything that it can call, by name.
+
+    An eval keeps these versions, so that saving a definition during the eval does not change what is evaluated.
+    """
     catalog = engine.registry.catalog_under(labels.versions)
     calls = (await CallGraph.of(catalog, [agent])).calls
     found = [await catalog.current(agent.name), *(call.current for call in calls)]
@@ -66,17 +70,17 @@ async def _versions_now(engine: Engine, agent: AgentVersion, labels: TreeLabels)
 
 
 async def _pinned_judge(engine: Engine, name: str) -> str:
-    """All cases get the same version of the judge."""
+    """Return a reference to the judge's current version, so that the same version judges all cases."""
     if (judge := (await _resolve(engine, name))[1]).definition.kind != "agent":
-        raise RetinueError("wrong_kind", f"'{judge.name}' is a flow, and a judge is an agent. Name one.")
+        raise RetinueError("wrong_kind", f"'{judge.name}' is a flow. The judge must be an agent.")
     return str(judge)
 
 
 async def _cases(
     engine: Engine, request: EvalRequest, source: Any, agent: AgentVersion
 ) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The cases' rows, and the evaluators of the report."""
-    if request.callees and _reference(request.name).reference.is_pinned:
+    """Return the rows to store for the eval's cases, and the evaluators of the eval's report."""
+    if request.callees and _parse_name(request.name).reference.is_pinned:
         raise RetinueError("invalid_input", "Callers cannot be given a callee's version. Put it in a label.")
     if source is None:
         root_ids = await sources.select_trees(engine, request)
@@ -84,7 +88,7 @@ async def _cases(
     if extra := [*request.model_dump(include=RunSelection.model_fields.keys() - {"name"}, exclude_defaults=True)]:
         raise RetinueError("invalid_input", f"{extra[0]} chooses recorded runs. Leave out either it or the cases.")
     is_metered = request.max_cost is not None or scopes.current() is not None
-    dataset = await asyncio.to_thread(_read, engine, source, agent, is_metered)
+    dataset = await asyncio.to_thread(_read_dataset, engine, source, agent, is_metered)
     rows = [
         {
             "name": case.name or f"Case {number}",
@@ -96,7 +100,8 @@ async def _cases(
     return rows, [*dataset.report_evaluators]
 
 
-def _read(engine: Engine, source: Any, agent: AgentVersion, is_metered: bool) -> datasets.Cases:
+def _read_dataset(engine: Engine, source: Any, agent: AgentVersion, is_metered: bool) -> datasets.Cases:
+    """Read and check a dataset, given as a path or an object. Errors in a file get their position in that file."""
     locate = None
     if isinstance(source, str | os.PathLike):
         source, locate = sources.load(Path(source))
@@ -108,11 +113,12 @@ def _read(engine: Engine, source: Any, agent: AgentVersion, is_metered: bool) ->
         raise CompilationError([locate(one) if locate else one for one in error.findings]) from None
 
 
-def _reference(name: str, label: str | None = None) -> RunRequest:
+def _parse_name(name: str, label: str | None = None) -> RunRequest:
     return build_request(RunRequest, {"name": name, "label": label})
 
 
 def _repeated(rows: list[dict[str, Any]], times: int) -> list[dict[str, Any]]:
+    """Return `times` copies of each case's row. The copies have numbered names, such as "refund [2/3]"."""
     if times == 1:
         return rows
     return [row | {"name": f"{row['name']} [{at}/{times}]"} for row in rows for at in range(1, times + 1)]

@@ -21,10 +21,12 @@ from retinue_registry.store.tree.samples import TreeLabels
 
 
 class ForkRequest(Request):
-    turn: PositiveCount = Field(description="The fork asks its model this turn again.")
-    version: PositiveCount | Literal["latest"] | None = Field(default=None, description="By default, the run's own.")
+    turn: PositiveCount = Field(description="The first turn that the fork asks its model again.")
+    version: PositiveCount | Literal["latest"] | None = Field(
+        default=None, description="The version to run. Defaults to the original run's version."
+    )
     label: LabelName | None = None
-    live: StrictBool = Field(default=False, description="Whether its tools really run.")
+    live: StrictBool = Field(default=False, description="Whether the fork's tools really run.")
 
 
 async def fork_run(engine: Engine, run_id: str, request: ForkRequest, actor: Actor | str | None) -> str:

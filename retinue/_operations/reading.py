@@ -1,4 +1,4 @@
-"""The reads that routes need and the Python API lacks. Routes never use the database themselves."""
+"""Queries that HTTP routes need and the Python API does not have. Routes never use the database themselves."""
 
 from collections.abc import Sequence
 
@@ -45,7 +45,10 @@ async def definition_of(engine: Engine, run: RunRow) -> Definition:
 async def flow_with_step_counts(
     engine: Engine, run: RunRow
 ) -> tuple[FlowDefinition, list[tuple[str, StepStatus, int]]]:
-    """Return the run's flow, and how many items or rounds have each of its steps in each status."""
+    """Return the run's flow, and a count for each step name and status.
+
+    A step inside a loop counts once for each item or round.
+    """
     return await engine.database.read(
         lambda session: (runs.flow_of(session, run), step_views.count_by_name(session, run))
     )

@@ -24,7 +24,7 @@ from retinue_registry.store.tree import run_state
 
 Version = int | Literal["latest"]
 
-_LONGEST_HOLD_SECONDS = 60  # After this, a resumed run no longer keeps the next one from starting.
+_LONGEST_HOLD_SECONDS = 60  # After this time, a resumed run stops counting towards `concurrency`.
 
 
 class _ResumeOptions(Request):
@@ -56,7 +56,7 @@ class ResumeManyRequest(_ResumeOptions, ManyRunsRequest):
 async def resume_run(engine: Engine, run_id: str, request: ResumeRequest, actor: Actor | str | None) -> str:
     """Continue a root as a new run, and return the new run's id. A second resume returns the same id."""
     actor = as_actor(actor)
-    old, changes = await _check(engine, run_id, request)
+    old, changes = await _check_resume(engine, run_id, request)
     if old.tree.resumed_as is None:
         await engine.client()
     await preload("retinue_activities.flows.resumes")
@@ -91,7 +91,7 @@ async def resume_many(engine: Engine, request: ResumeManyRequest, actor: Actor |
 
 async def repeated_calls(engine: Engine, run_id: str, request: ResumeRequest) -> list[RepeatedCall]:
     """Return the finished tool calls that this resume may run again. Nothing is changed."""
-    old, changes = await _check(engine, run_id, request)
+    old, changes = await _check_resume(engine, run_id, request)
     if old.tree.resumed_as:
         return []
     await preload("retinue_activities.trials.repeated_work")
@@ -114,8 +114,11 @@ async def repeated_calls(engine: Engine, run_id: str, request: ResumeRequest) ->
     return calls
 
 
-async def _check(engine: Engine, run_id: str, request: ResumeRequest) -> tuple[run_state.RunState, resuming.Changes]:
-    await engine.best_effort(lambda executions: executions.reconcile(run_id))  # It may just have been terminated.
+async def _check_resume(
+    engine: Engine, run_id: str, request: ResumeRequest
+) -> tuple[run_state.RunState, resuming.Changes]:
+    """Raise `RetinueError` unless the resume is allowed. Return the old run's state and the changes to apply."""
+    await engine.best_effort(lambda executions: executions.reconcile(run_id))  # The run may just have been terminated.
     old, flow = await engine.database.read(resuming.check, run_id, request.from_step, request.failed_items), None
     if old.run.kind != "flow" and (
         request.version is not None or request.from_step is not None or request.failed_items

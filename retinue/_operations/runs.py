@@ -23,7 +23,7 @@ from retinue_registry.store.tree import scores
 
 class PruneRequest(ManyRunsRequest):
     older_than: Number[str | float | timedelta] | None = Field(
-        default=None, description="Only trees that ended longer ago than this, such as 90d."
+        default=None, description="Remove only trees that ended longer ago than this, such as 90d."
     )
 
 
@@ -39,7 +39,7 @@ async def score_run(engine: Engine, run_id: str, request: NewScore, actor: Actor
 
 
 async def cancel_run(engine: Engine, run_id: str, actor: Actor | str | None) -> None:
-    """Record the cancel, and then notify Temporal if a server is running. Otherwise a worker does that later."""
+    """Store the cancellation and notify Temporal. If no server is running, a worker notifies Temporal later."""
     run = await engine.database.write(runs.cancel, run_id, as_actor(actor).name)
     if engine.has_server:
         with temporal_errors("The cancel is recorded, and a worker will carry it out."):

@@ -52,7 +52,7 @@ async def record_run(
         await _refuse_others_workflow(engine, run_id)
     try:
         root = await _plan(engine, run_id or new_run_id(name, secrets.token_hex(6)), request, started_by)
-    except RetinueError:  # A run that exists is returned, whatever has become of its agent.
+    except RetinueError:  # An existing run is returned even if its agent can no longer run.
         if run_id is None or (run := await database.read(runs.find, run_id)) is None:
             raise
         budget = None
@@ -93,7 +93,10 @@ def _fingerprint(tenant: str | None, sender: str, text: str) -> str:
 
 
 async def _refuse_others_workflow(engine: Engine, run_id: str) -> None:
-    """A row owns the workflow with its id, so a tenant must not get one for a workflow that is someone else's."""
+    """Raise `run_id_conflict` if Temporal has a workflow with this id and the current tenant has no such run.
+
+    A run's row controls the workflow with the same id, so a tenant must not get a row for someone else's workflow.
+    """
     with temporal_errors():
         is_taken = await (await engine.executions()).has_workflow(run_id)
     if is_taken and await engine.database.read(runs.find, run_id) is None:
@@ -101,8 +104,9 @@ async def _refuse_others_workflow(engine: Engine, run_id: str) -> None:
 
 
 async def _plan(engine: Engine, run_id: str, request: StartRequest, started_by: str) -> runs.NewRoot:
+    """Check a start request, and return the root run to insert for it."""
     root = await engine.installation.plan_root(run_id, request, engine.settings.task_queue, started_by)
-    # Whatever can be found wrong beforehand is, so that a refused start leaves nothing behind.
+    # Check as much as possible before the run is stored, so that a refused start leaves no row behind.
     await engine.client()
     if engine.owns_server and root.agent.definition.kind == "agent":
         await engine.installation.providers.model(root.agent.definition.model, root.agent.name)
@@ -113,6 +117,6 @@ async def _plan(engine: Engine, run_id: str, request: StartRequest, started_by: 
 
 
 def _bodies_of(history: Sequence[EarlierMessage]) -> list[messages.Body]:
-    from retinue_activities.transcripts import given_history  # This takes a second, so callers use a thread.
+    from retinue_activities.transcripts import given_history  # This import is slow, so callers use a thread.
 
     return given_history.bodies(history)

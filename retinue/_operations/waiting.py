@@ -1,4 +1,4 @@
-"""Waiting for the record to change, and saying why it does not."""
+"""Waits for a run to change in the database, and logs a warning that explains a long wait."""
 
 import asyncio
 import time
@@ -28,16 +28,16 @@ _REPEAT_WARNING_SECONDS = 60
 
 
 class _WorkerWatch:
-    """Says why a process's runs do not advance. One question, and one warning, serve all of its waiters."""
+    """Logs why a process's runs do not advance. All waiters in the process share one check and one warning."""
 
     def __init__(self) -> None:
-        self._ask_at = 0.0
+        self._next_check_at = 0.0
         self._warn_at: dict[str, float] = {}
 
     async def check(self, engine: Engine, run_id: str) -> None:
-        if time.monotonic() < self._ask_at:
+        if time.monotonic() < self._next_check_at:
             return
-        self._ask_at = time.monotonic() + _WORKER_CHECK_SECONDS
+        self._next_check_at = time.monotonic() + _WORKER_CHECK_SECONDS
         if problem := await self._problem(engine, run_id):
             self.warn(problem, "run", run_id)
 
@@ -47,6 +47,7 @@ class _WorkerWatch:
             logger.warning("%s The %s '%s' waits until then.", problem, kind, id)
 
     async def _problem(self, engine: Engine, run_id: str) -> str | None:
+        """Return a message that says why the run cannot advance, or `None` if no reason is found."""
         try:
             if not await engine.has_worker():
                 return engine.no_worker_advice
@@ -68,7 +69,11 @@ def _watch_of(engine: Engine) -> _WorkerWatch:
 
 
 async def through_outages(engine: Engine, kind: _Awaited, id: str, read: Callable[[], Awaitable[T]]) -> T:
-    """Wait out an outage of the database. No wait mends a wrong URL or a missing key, so those are raised."""
+    """Call `read` until the database answers, and return the result.
+
+    Errors that waiting cannot fix, such as a wrong URL or a missing key, are raised. `kind` and `id` name the waiting
+    run or eval in the warning.
+    """
     while True:
         try:
             return await read()
@@ -82,25 +87,28 @@ async def through_outages(engine: Engine, kind: _Awaited, id: str, read: Callabl
 class Waiter:
     """Sleeps until the process's monitor sees a change, or Temporal says that the run's workflow has closed."""
 
-    def __init__(self, engine: Engine, run_id: str, record: Subscription) -> None:
+    def __init__(self, engine: Engine, run_id: str, subscription: Subscription) -> None:
         self._engine = engine
         self._run_id = run_id
-        self._record = record
+        self._subscription = subscription
         self._closed: asyncio.Task[None] | None = None
         self._check_worker_at = None if engine.owns_server else time.monotonic() + _WORKER_CHECK_SECONDS
 
     async def until(self, condition: Condition) -> None:
-        """Return once the record is worth reading again. The run is one that the last read found open."""
+        """Wait until the run meets `condition` or its workflow has closed. The caller must then re-read the database.
+
+        Call this method only if the last read found the run still open.
+        """
         executions = await self._engine.executions()
         if self._closed and self._closed.done():
-            # The workflow is gone and the record does not show it. An outage is waited out.
+            # The workflow has closed, but the run's row is still open. After an outage, a later call retries.
             with suppress(RPCError, DatabaseUnavailable):
                 await executions.reconcile(self._run_id)
             self._closed = None
-            await asyncio.wait([self._record.when(condition)], timeout=_RETRY_SECONDS)
+            await asyncio.wait([self._subscription.when(condition)], timeout=_RETRY_SECONDS)
             return
         self._closed = self._closed or asyncio.create_task(self._until_closed(executions.client))
-        changes = [self._closed, self._record.when(condition)]
+        changes = [self._closed, self._subscription.when(condition)]
         while not any(change.done() for change in changes):
             timeout = self._check_worker_at and self._check_worker_at - time.monotonic()
             await asyncio.wait(changes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -113,7 +121,7 @@ class Waiter:
             self._closed.cancel()
 
     async def _until_closed(self, client: Client) -> None:
-        # Not `result()`, which would decode a payload that another client's codec may have encoded.
+        # `result()` is avoided because it decodes a payload that another client's codec may have encoded.
         closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
         with suppress(RPCError):
             async for _ in client.get_workflow_handle(self._run_id).fetch_history_events(
@@ -124,8 +132,9 @@ class Waiter:
 
 @contextmanager
 def waiting_for(engine: Engine, run_id: str, *, follows_text: bool = False) -> Iterator[Waiter]:
-    with engine.installation.monitor.subscribe([run_id], follows_text=follows_text) as record:
-        waiter = Waiter(engine, run_id, record)
+    """Yield a `Waiter` that is subscribed to the run's changes until the block ends."""
+    with engine.installation.monitor.subscribe([run_id], follows_text=follows_text) as subscription:
+        waiter = Waiter(engine, run_id, subscription)
         try:
             yield waiter
         finally:

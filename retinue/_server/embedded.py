@@ -27,11 +27,11 @@ _START_ATTEMPTS = 3
 _LOCK_SECONDS = 1  # A process that only checks for a running server holds the lock briefly.
 
 _TUNING = {
-    # As shipped, the server looks for each kind of task 20 times a second, which adds 50 ms to every step.
+    # By default, the server looks for each kind of task 20 times a second, which adds 50 ms to every step.
     "history.transferProcessorMaxPollRPS": 10_000,
     "history.timerProcessorMaxPollRPS": 10_000,
     "history.visibilityProcessorMaxPollRPS": 10_000,
-    # As shipped, no timer fires in under a second.
+    # By default, no timer fires in under a second.
     "history.timerProcessorMaxTimeShift": "10ms",
     "system.enableActivityEagerExecution": True,
 }
@@ -50,19 +50,19 @@ class OwnServer(Server):
     log: Path
 
     async def watch(self) -> NoReturn:
-        """Raise once the server has died."""
+        """Wait until the server's process exits, and then raise `temporal_unavailable`."""
         while self.process.poll() is None:
             await asyncio.sleep(0.5)
         raise RetinueError("temporal_unavailable", f"The embedded server has stopped. See {self.log}, and start again.")
 
 
 def running_dev_server(state_dir: Path) -> Server | None:
-    """The server of the project's `retinue dev`, if that is running."""
+    """Return the server of the project's `retinue dev`, or `None` if that command is not running."""
     with suppress(FileNotFoundError):
         advertised = Server(**json.loads((state_dir / "dev.json").read_bytes()))
         try:
             with FileLock(state_dir / "server.lock", timeout=0):
-                return None  # Its process was killed.
+                return None  # The lock is free, so the process that wrote dev.json was killed.
         except Timeout:
             return advertised
     return None
@@ -70,7 +70,7 @@ def running_dev_server(state_dir: Path) -> Server | None:
 
 @contextmanager
 def advertise(state_dir: Path, server: Server, console_url: str) -> Iterator[None]:
-    """Let the project's other commands attach to this server."""
+    """Publish the server's addresses in dev.json until the block ends, so that other commands can connect to it."""
     draft = state_dir / "dev.json.new"
     draft.write_text(json.dumps({"address": server.address, "ui_url": server.ui_url, "console_url": console_url}))
     draft.replace(state_dir / "dev.json")
@@ -89,11 +89,12 @@ async def embedded_server(
     config: Mapping[str, object] | None = None,
     tuned: bool = True,
 ) -> AsyncIterator[OwnServer]:
-    """Run the server. A port of 0 is any free one; with no `ui_port` there is no Web UI.
+    """Run the embedded Temporal server until the block ends.
 
-    Without `tuned` it has the settings that it is shipped with, as a cluster would.
+    A port of 0 means any free port. If `ui_port` is `None`, there is no Web UI. If `tuned` is false, the server keeps
+    Temporal's default settings, as a cluster would.
     """
-    with _sole_ownership(state_dir):
+    with _lock_state_dir(state_dir):
         settings = {**(_TUNING if tuned else {}), **(config or {})}
         options = [
             *(f"--search-attribute={name}={kind}" for name, kind in SEARCH_ATTRIBUTES.items() if tuned),
@@ -101,7 +102,7 @@ async def embedded_server(
         ]
         for _ in range(_START_ATTEMPTS):
             server = await _start(state_dir, port, ui_port, options)
-            with server.process:  # Leaving closes its standard input, and waits.
+            with server.process:  # Leaving this block closes the guardian's standard input, which stops the server.
                 if await _becomes_ready(server):
                     yield server
                     return
@@ -125,13 +126,13 @@ async def _start(state_dir: Path, port: int, ui_port: int | None, options: list[
     command = [
         await temporal_binary(),
         *("server", "start-dev", f"--ip={_HOST}", f"--port={port}", f"--db-filename={_DATABASE}"),
-        "--log-level=error",  # As shipped, it logs nothing, not even why it is about to die.
+        "--log-level=error",  # By default, the server logs nothing, not even why it is about to die.
         f"--ui-port={ui_port}" if ui_port else "--headless",
         *("--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL", *options),
     ]
     log = state_dir / "temporal.log"
     with log.open("wb") as output:
-        # In a session of its own, so that Ctrl-C reaches the worker while the server is still there.
+        # The server gets its own session, so that it keeps running while Ctrl-C shuts the worker down.
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", Path(__file__).with_name("guardian.py"), *command],
             stdin=subprocess.PIPE,
@@ -144,8 +145,8 @@ async def _start(state_dir: Path, port: int, ui_port: int | None, options: list[
 
 
 @contextmanager
-def _sole_ownership(state_dir: Path) -> Iterator[None]:
-    # Two servers would both start on one file, and then stall every run.
+def _lock_state_dir(state_dir: Path) -> Iterator[None]:
+    # Two servers would both start on one SQLite file, and then stall every run.
     lock = FileLock(state_dir / "server.lock", timeout=_LOCK_SECONDS, thread_local=False)
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
@@ -172,6 +173,7 @@ def _free_port(port: int, option: str) -> int:
 
 
 def listen(host: str, port: int, option: str) -> socket.socket:
+    """Return a listening socket. Raises `port_in_use`, with a message that suggests the command-line `option`."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -1,6 +1,7 @@
-"""Runs a command until standard input closes, which it does however the parent process ends.
+"""Runs a command, and kills it when standard input closes.
 
-It is run as a script, so that a parent that was killed leaves no server behind.
+This file is run as a script. Its standard input closes however the parent process ends, so a killed parent leaves no
+server behind.
 """
 
 import os

@@ -13,6 +13,7 @@ _VERSION = "1.7"
 
 
 async def temporal_binary() -> str:
+    """Return the path of Temporal's CLI. If it is not on PATH, install it into the user's cache once."""
     if on_path := shutil.which("temporal"):
         return on_path
     prefix = user_cache_path("retinue") / f"temporal-{_VERSION}"

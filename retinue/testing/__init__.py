@@ -1,4 +1,4 @@
-"""Testing agents with no provider and no key."""
+"""Tools for testing agents without a model provider or an API key."""
 
 from retinue.testing._kit import TestKit, outline
 from retinue.testing._script import Call, Prompt, Script, call

@@ -1,4 +1,4 @@
-"""An app's real tools, hooks and definitions on a real Temporal server, with scripted models and its own database."""
+"""The test kit, which runs an app on a real Temporal server with scripted models and a temporary database."""
 
 import asyncio
 import json
@@ -32,25 +32,26 @@ if TYPE_CHECKING:
 
 _KEEP: Any = object()
 _POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 30
+_POLL_LIMIT_SECONDS = 30
 T = TypeVar("T")
 
 
 class TestKit:
-    """Runs a copy of an app, inside `async with`. The copy is `kit.app`, and the original stays as it is.
+    """Runs a copy of an app for a test, inside `async with`. The copy is `kit.app`, and the original is not changed.
 
     Args:
         app: The app under test.
         deps: What tools get as `ctx.deps`. The app's `lifespan` is then not entered.
-        mcp_servers: By name, an `MCPServer` of the official SDK to use in its place. The others are down.
+        mcp_servers: Maps the name of an MCP server to an `MCPServer` of the official SDK that replaces it. Servers
+            that are not listed are unavailable.
         temporal: A client, such as a `WorkflowEnvironment`'s, or an address. By default the kit starts a server.
-        workflows: Your own, to run on `kit.task_queue` beside the agents.
-        activities: Those that they need. Activities and workflows that are tools run on that queue too.
-        real_models: Use the app's own providers, in place of scripts.
+        workflows: Your own workflows, to run on `kit.task_queue` beside the agents.
+        activities: The activities that those workflows need. Activity and workflow tools run on that queue too.
+        real_models: Whether to use the app's own providers instead of scripts.
         skip_sleeps: Whether a flow's `sleep` ends at once.
     """
 
-    __test__ = False  # For pytest, which collects classes by this prefix.
+    __test__ = False  # Otherwise pytest would collect this class, because its name starts with "Test".
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class TestKit:
     async def __aenter__(self) -> Self:
         from temporalio.client import Client
 
-        import retinue.workflow  # noqa: F401 - a workflow task that imported it could overrun its time limit
+        import retinue.workflow  # noqa: F401 - importing this inside a workflow task could make the task time out
         from retinue._engine.worker import run_worker
         from retinue._server.embedded import embedded_server
 
@@ -108,7 +109,10 @@ class TestKit:
         self._model.script(agent, first, *more)
 
     def stub(self, agent: str, answer: Any) -> None:
-        """Make an agent answer at once, even one that is not defined. A function is given its input."""
+        """Make an agent reply with `answer` on its first turn, even if the agent is not defined.
+
+        If `answer` is a function, it is called with the agent's input and its result is the reply.
+        """
 
         def reply(prompt: Prompt) -> str:
             value = answer(prompt.input) if callable(answer) else answer
@@ -127,11 +131,14 @@ class TestKit:
         await self.app.agents.apply(definitions)
 
     async def run(self, name: str, input: Any = None, *, stream: bool = True, **options: Unpack[StartOptions]) -> Run:
-        """Like `app.run`, but it also returns when the run waits for a person, or does nothing but wait for events."""
+        """Start a run, and return it once it has ended, waits for a person, or only waits for events.
+
+        The arguments mean the same as in `app.start`.
+        """
         return await self.wait(await self.app.start(name, input, stream=stream, **options))
 
     async def wait(self, run: "Run | RunHandle | str") -> Run:
-        """The run, once it has ended or waits, as `run` gives it."""
+        """Return the run once it has ended, waits for a person, or only waits for events."""
         handle = run if isinstance(run, RunHandle) else self.app.runs.get(run if isinstance(run, str) else run.id)
         paused = asyncio.create_task(handle.result(until="paused"))
         try:
@@ -143,13 +150,20 @@ class TestKit:
             paused.cancel()
 
     async def send_event(self, key: str, data: Any = None, *, id: str | None = None, tenant: str | None = None) -> Run:
-        """Send an event that a step waits for. Returns that step's root, as `run` does."""
+        """Send an event to a waiting step, and return that step's root run once it has ended or waits again.
+
+        Raises `AssertionError` if no step waits for the key.
+        """
         [wait, *_] = await self._waits_for(key, tenant)
         await self.app.events.send(key, data, id=id, tenant=tenant)
         return await self._root_of_wait(wait)
 
     async def time_out(self, key: str) -> Run:
-        """Let the time be up now for the steps that wait for this event."""
+        """Make the steps that wait for this event time out now.
+
+        Returns the first step's root run once it has ended or waits again. Raises `AssertionError` if no step waits for
+        the key, or if a waiting step has no timeout.
+        """
         engine, waits = self.app._engine, await self._waits_for(key, None)
         for wait in waits:
             if wait.times_out_at is None:
@@ -159,14 +173,20 @@ class TestKit:
         return await self._root_of_wait(waits[0])
 
     async def _waits_for(self, key: str, tenant: str | None) -> list[EventWait]:
-        if not (waits := await self._once_there(lambda: self.app.events.waits(key=key, tenant=tenant, limit=10_000))):
+        if not (
+            waits := await self._poll_until_found(lambda: self.app.events.waits(key=key, tenant=tenant, limit=10_000))
+        ):
             others = ", ".join(wait.key for wait in await self.app.events.waits(limit=10)) or "nothing"
             raise AssertionError(f"No step waits for '{key}'. Steps wait for: {others}.")
         return waits
 
-    async def _once_there(self, find: Callable[[], Awaitable[list[T]]]) -> list[T]:
-        """Other branches may still be on their way to a wait. It gives up once no run is working."""
-        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    async def _poll_until_found(self, find: Callable[[], Awaitable[list[T]]]) -> list[T]:
+        """Call `find` until it returns a list that is not empty, and return the list.
+
+        Other branches of a flow may not have reached their wait yet. Give up when no run is working any more, or after
+        a time limit.
+        """
+        give_up_at = time.monotonic() + _POLL_LIMIT_SECONDS
         while not (found := await find()) and time.monotonic() < give_up_at:
             if await self.app._engine.database.read(open_trees.are_all_at_rest):
                 return await find()
@@ -185,16 +205,22 @@ class TestKit:
         by: Actor | str | None = None,
         **options: Unpack[EvalOptions],
     ) -> Eval:
-        """Run a cases file, as `app.eval` does. The test fails if more than `allow` cases do not pass."""
+        """Run an eval on a cases file, as `app.eval` does, and return the eval.
+
+        Raises `AssertionError` if more than `allow` cases do not pass.
+        """
         result = await self.app.eval(name, cases=cases, by=by, **options)
-        if len(faults := [case for case in result.cases if case.outcome != "passed"]) > allow:
-            lines = "".join(f"\n{case.name} {case.outcome}: {case.reason}" for case in faults)
-            raise AssertionError(f"{len(faults)} of {result.total} cases did not pass.{lines}")
+        if len(failures := [case for case in result.cases if case.outcome != "passed"]) > allow:
+            lines = "".join(f"\n{case.name} {case.outcome}: {case.reason}" for case in failures)
+            raise AssertionError(f"{len(failures)} of {result.total} cases did not pass.{lines}")
         return result
 
     async def pending(self) -> Approval:
-        """The oldest request in the inbox."""
-        if not (approvals := await self._once_there(lambda: self.app.approvals.list(limit=10_000))):
+        """Return the oldest pending approval.
+
+        Raises `AssertionError` if none is pending and no run is still working.
+        """
+        if not (approvals := await self._poll_until_found(lambda: self.app.approvals.list(limit=10_000))):
             raise AssertionError("No approval is pending.")
         return approvals[-1]
 
@@ -206,7 +232,10 @@ class TestKit:
         args: Mapping[str, Any] | None = None,
         answer: Any = None,
     ) -> Run:
-        """Approve a request, by default the oldest and as one of its approvers. Returns its root, as `run` does."""
+        """Approve a request, and return its root run once that run has ended or waits again.
+
+        By default, the oldest pending request is approved by a member of its approvers' group.
+        """
         approval = approval or await self.pending()
         await self.app.approvals.approve(approval.id, by=by or _approver(approval), args=args, answer=answer)
         return await self._root_of(approval)
@@ -214,13 +243,19 @@ class TestKit:
     async def reject(
         self, approval: Approval | None = None, *, by: Actor | str | None = None, reason: str | None = None
     ) -> Run:
-        """Reject a request, by default the oldest, and go on as `run` does."""
+        """Reject a request, and return its root run once that run has ended or waits again.
+
+        By default, the oldest pending request is rejected by a member of its approvers' group.
+        """
         approval = approval or await self.pending()
         await self.app.approvals.reject(approval.id, by=by or _approver(approval), reason=reason)
         return await self._root_of(approval)
 
     async def expire(self, approval: Approval | None = None) -> Run:
-        """Let a request's time be up now."""
+        """Make a request for approval expire now, and return its root run once that run has ended or waits again.
+
+        The default is the oldest pending request.
+        """
         from retinue_registry.store.approvals import approvals
 
         approval, engine = approval or await self.pending(), self.app._engine
@@ -263,7 +298,10 @@ class TestKit:
 
 
 def outline(run: Run) -> list[str]:
-    """A call tree as lines to compare, such as `["support: completed", "  billing: failed (model_error)"]`."""
+    """Return a run's call tree as indented lines that a test can compare.
+
+    An example is `["support: completed", "  billing: failed (model_error)"]`.
+    """
     line = f"{run.name}: {run.status}" + (f" ({run.error.code})" if run.error else "")
     return [line, *(f"  {below}" for child in run.children for below in outline(child))]
 

@@ -1,4 +1,4 @@
-"""What a scripted model is asked, and what it replies."""
+"""Scripts for a scripted model, and the prompts and replies that they work with."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 @dataclass(frozen=True)
 class Call:
-    """A tool call in a script. `call` makes one."""
+    """A tool call that a scripted model makes. Create one with `call`."""
 
     tool: str
     args: Mapping[str, Any] | str
-    """Text is sent as it is, so it need not be valid JSON."""
+    """The call's arguments. A string is sent unchanged, so it does not have to be valid JSON."""
     id: str | None = None
 
 
 def call(tool: str, /, **args: Any) -> Call:
-    """A reply that calls a tool."""
+    """Return a scripted reply that calls `tool` with these arguments."""
     return Call(tool, args)
 
 
@@ -29,13 +29,13 @@ class Prompt:
     input: str
     """The latest user message."""
     results: Sequence[str]
-    """What the previous turn's calls returned, in their order."""
+    """The results of the previous turn's tool calls, in the order of the calls."""
     tools: Mapping[str, str]
-    """The name and description of each tool on offer."""
+    """The name and description of each tool that the model may call."""
     turn: int
-    """Counts the conversation's requests from 1."""
+    """The number of this request in the conversation, starting at 1."""
     files: Mapping[str, bytes | None] = field(default_factory=dict, kw_only=True)
-    """By handle, each file that the messages name, with its content if that was sent."""
+    """Maps the handle of each file in the messages to its content, or to `None` if the content was not sent."""
 
 
 Reply: TypeAlias = str | Call | Sequence[Call]
@@ -43,7 +43,7 @@ ScriptedTurn: TypeAlias = Reply | Callable[[Prompt], Reply | Awaitable[Reply]]
 
 
 class Script:
-    """One step for each turn of a conversation. The last step also serves all later turns.
+    """A scripted model's replies, one for each turn of a conversation. The last reply is used for all later turns.
 
     The turn is read from the request, so a script holds no state, and any number of runs can share it.
     """
@@ -52,7 +52,7 @@ class Script:
         self._steps = (first, *more)
 
     async def reply(self, prompt: Prompt) -> str | list[Call]:
-        """The text or the calls with which the script answers this prompt."""
+        """Return the text or the tool calls with which the script answers this prompt."""
         step = self._steps[min(prompt.turn, len(self._steps)) - 1]
         given = step(prompt) if callable(step) else step
         reply = await given if inspect.isawaitable(given) else given

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class ScriptedModel:
-    """Register it with `app.add_provider("scripted", model)`. Its token counts are estimates from the text."""
+    """A model provider whose models reply from scripts.
+
+    Register it with `app.add_provider("scripted", model)`. Its token counts are estimated from the text.
+    """
 
     def __init__(self) -> None:
         self._scripts: dict[str, Script] = {}
@@ -65,7 +68,10 @@ def _prompt(messages: "list[ModelMessage]", info: "AgentInfo") -> Prompt:
 
 
 def _files(items: Iterator[Any]) -> Iterator[tuple[str, bytes | None]]:
-    """Each file is a note, and then its content if the note says so."""
+    """Yield the handle and the content of each file in a prompt's items.
+
+    Each file is a text note, and the next item is the file's content if the note ends with "follows."
+    """
     for note in items:
         content = next(items) if note.endswith("follows.") else None
         yield handles_in(note)[0], content.encode() if isinstance(content, str) else content and content.data

@@ -1,4 +1,4 @@
-"""What takes the place of providers and of agents in a test."""
+"""Replacements for model providers and for undefined agents in a test."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ class ScriptedProviders(Providers):
 
 
 class Placeholders:
-    """A source of last resort, for stubbed agents that are not defined at all."""
+    """The lowest-priority source of agents. It supplies a definition for each stubbed agent that has none."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()

@@ -12,7 +12,10 @@ from retinue.testing import TestKit
 
 @pytest.fixture(scope="session")
 def retinue_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """The address of a Temporal server that all tests share. Override it to use another."""
+    """Start a Temporal server that all tests share, and yield its address.
+
+    Override this fixture to use another server.
+    """
     from retinue._server.embedded import embedded_server
 
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
@@ -25,5 +28,8 @@ def retinue_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
 
 @pytest.fixture
 def retinue_kit(retinue_temporal: str) -> Callable[..., TestKit]:
-    """`async with retinue_kit(app) as kit`, under any async test runner."""
+    """Return a function that makes a `TestKit` on the shared server.
+
+    Use it as `async with retinue_kit(app) as kit`, under any async test runner.
+    """
     return partial(TestKit, temporal=retinue_temporal)

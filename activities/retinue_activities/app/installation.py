@@ -46,10 +46,10 @@ class Installation:
     telemetry: Telemetry | None
     other_workers: OtherWorkers
     evaluators: Sequence[Any]
-    """The app's own, for cases files."""
+    """The evaluators that the app has registered for use in cases files."""
     skips_sleeps: bool = False
     keeps_schedules: bool = True
-    """Whether its workers give Temporal its schedules. The test kit's do not."""
+    """Whether the app's workers sync its schedules to Temporal. The test kit's workers do not."""
 
     @cached_property
     def monitor(self) -> RunMonitor:
@@ -62,20 +62,23 @@ class Installation:
         *,
         kind: str | None = None,
     ) -> AgentVersion:
-        """The version that a reference runs now. Raises `RetinueError` unless this installation can run it."""
+        """Return the version that a reference resolves to now. Raises `RetinueError` if this app cannot run it."""
         catalog = self.registry.catalog_under(label_versions)
         found = await (catalog.resolve_callee(reference, kind) if kind else catalog.resolve(reference))
         await self.compile(found.definition)
         return found
 
     async def compile(self, definition: Definition) -> None:
-        """Raise unless this installation can run the definition. Its schemas and expressions can take seconds."""
+        """Raise `RetinueError` if this app cannot run the definition.
+
+        Schemas and expressions can take seconds to compile, so a definition that may have any is compiled in a thread.
+        """
         if definition.kind == "agent" and definition.output_schema is None and "{{" not in definition.instructions:
             return self.compiler.compile(definition)
         return await asyncio.to_thread(self.compiler.compile, definition)
 
     async def tools_for(self, tree: TreeRow, needed: Iterable[str]) -> ToolRegistry:
-        """The tools as this tree sees them."""
+        """Return the tools that a tree's runs use. If the tree has recorded MCP tools, those replace the live ones."""
         if tree.mcp_tools is None:
             return self.tools
         return self.tools.as_recorded(await self.database.read(recorded_calls.mcp_tools, tree), needed)
@@ -83,7 +86,7 @@ class Installation:
     async def plan_root(
         self, run_id: str, request: RunRequest, task_queue: str, started_by: str, tree_labels: TreeLabels | None = None
     ) -> NewRoot:
-        """Check a request, and work out the root run that it asks for."""
+        """Check a request, and return the root run to insert for it. Nothing is stored."""
         tree_labels = tree_labels or await self._labels_for(run_id, request)
         agent = await self.runnable(request.reference, tree_labels.versions)
         check_options(request, agent.definition.kind)
@@ -117,16 +120,21 @@ class Installation:
         )
 
     async def plan_scheduled(self, run_id: str, row: ScheduleRow, started_by: str) -> NewRoot:
+        """Return the root run to insert when a schedule fires. Nothing is stored."""
         schedule = schedules.definition_of(row)
         fields = {name: getattr(schedule, name) for name in ("input", "tenant", "user", "metadata", "budget")}
         root = await self.plan_root(run_id, RunRequest(name=str(schedule.run), **fields), row.task_queue, started_by)
         return replace(root, schedule=row.name)
 
     async def tree_labels(self, label: str) -> TreeLabels:
+        """Return the label's name and versions, in the form that a new tree stores."""
         return TreeLabels([label], labels.require_versions(await self.database.read(labels.get, label)))
 
     async def _labels_for(self, run_id: str, request: RunRequest) -> TreeLabels:
-        """A tree that asks for a label is in no rollout, since its side was not chosen at random."""
+        """Return the labels of a new tree: the label that the request asks for, or else those that rollouts assign.
+
+        A tree that asks for a label takes part in no rollout, because its side would not be chosen at random.
+        """
         if name := request.chosen_label:
             return await self.tree_labels(name)
         return await self.database.read(samples.assign, run_id, request.tenant, request.user, request.conversation)

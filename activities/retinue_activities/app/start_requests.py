@@ -1,4 +1,4 @@
-"""The checks of a request to start a run, whether it comes through Retinue or straight to Temporal."""
+"""Checks a request to start a run, whether the request comes through Retinue or goes straight to Temporal."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -23,11 +23,11 @@ class StartRequest(RunRequest):
     id: str | None = Field(None, description="If a run has this id, it is returned and nothing starts.")
     stream: bool = True
     history: tuple[EarlierMessage, ...] = Field(
-        default=(), max_length=limits.HISTORY_MESSAGES, description="What was said before the input, oldest first."
+        default=(), max_length=limits.HISTORY_MESSAGES, description="The messages before the input, oldest first."
     )
 
     @model_validator(mode="after")
-    def _can_have_its_history(self) -> Self:
+    def _check_history(self) -> Self:
         if self.history and self.conversation is not None:
             raise ValueError("A conversation has its own history. Give one of the two.")
         if len(json_values.dumps([one.model_dump() for one in self.history]).encode()) > limits.TEXT_BYTES:
@@ -35,6 +35,7 @@ class StartRequest(RunRequest):
         return self
 
     def for_input(self, handles: Sequence[str]) -> Sequence[str]:
+        """Return the file handles to attach to the run's input, which are those that the history does not mention."""
         return [handle for handle in handles if not any(handle in one.text for one in self.history)]
 
 
@@ -47,12 +48,16 @@ def parse_request(request_class: type[Request], fields: Any) -> Request:
 
 
 def given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A function's keyword arguments as a request's fields: one that is `None` was left out."""
+    """Return the fields that are not `None`. A keyword argument that is `None` counts as left out of the request."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def input_text(value: Any, kind: str, handles: Sequence[str] = ()) -> str:
-    """An agent's input as it is, and a flow's as JSON. A flow that is given only files gets the list of them."""
+    """Check a run's input and return the text to store: an agent's input as text, and a flow's input as JSON.
+
+    File handles are added to an agent's text. A flow that is given files and no input gets the list of handles as its
+    input.
+    """
     if handles and kind == "agent" and isinstance(value, str | None):
         value = with_handles(value or "", handles)
     elif handles and value in (None, ""):
@@ -67,6 +72,7 @@ def input_text(value: Any, kind: str, handles: Sequence[str] = ()) -> str:
 
 
 def check_options(request: RunRequest, kind: str) -> None:
+    """Raise `RetinueError` if the request's options are too large, conflict, or do not suit this kind of run."""
     if _size(_as_json([request.user, request.metadata], "metadata"), "user or metadata") > limits.METADATA_BYTES:
         message = f"user and metadata are larger than {limits.format_size(limits.METADATA_BYTES)}. Pass ids instead."
         raise RetinueError("limit_exceeded", message)
@@ -88,6 +94,7 @@ def check_timeout(timeout: timedelta | None) -> None:
 
 
 def check_id(text: object, of: str) -> None:
+    """Raise `invalid_input` unless `text` is a valid id. `of` is "run" or "conversation"."""
     if (
         not isinstance(text, str)
         or not 1 <= len(text) <= limits.RUN_ID_CHARACTERS
@@ -112,6 +119,7 @@ def _as_json(value: Any, what: str) -> str:
 
 
 def _size(text: str, what: str) -> int:
+    """Return the size of `text` in UTF-8 bytes. `what` names the value in the error for invalid Unicode."""
     try:
         return len(text.encode())
     except UnicodeEncodeError:

@@ -1,6 +1,7 @@
-"""Each worker's loop for what no workflow cleans up: stranded runs and evals, what has expired, and unsummed usage.
+"""The sweeper, a loop in each worker that does the cleanup which no workflow does.
 
-Its cost does not grow with the open runs.
+It repairs stranded runs and evals, removes expired files and events, and sums usage. Its cost does not grow with the
+number of open runs.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ _VISIBILITY_PAGE = 200
 
 @dataclass
 class _Rotation:
-    """Goes round the runs that a query finds, so that those which cannot be repaired hide no others."""
+    """Cycles through a query's runs in batches, so that runs which cannot be repaired do not block the others."""
 
     find: Callable[[Session, str, str, int], list[str]]
     last_id: str = ""
@@ -59,9 +60,9 @@ class Sweeper:
                 for sweep in (
                     self._wake,
                     self._start_unstarted,
-                    self._settle_closed,
+                    self._finish_closed,
                     self._check_open,
-                    self._keep_evals,
+                    self._restart_evals,
                     self._remove_expired,
                 ):
                     with logging_failure(f"The sweep {sweep.__name__.strip('_')}"):
@@ -73,13 +74,18 @@ class Sweeper:
                 repair.cancel()
 
     async def sum_up_usage(self) -> None:
-        """Move charges into the totals. A backlog, as after an upgrade, must not hold up the repairs."""
+        """Add new charges to the usage totals.
+
+        Stop after one interval, so that a large backlog, as after an upgrade, does not delay the repairs.
+        """
         with logging_failure("Summing up usage"):
             stop_at, has_more = now() + _INTERVAL, await self._database.read(charges.any_left)
             while has_more and now() < stop_at:
                 has_more = await self._database.write(alerts.sum_up)
 
     async def _wake(self) -> None:
+        """Signal the runs that have a pending wake-up or an undelivered event."""
+
         async def wake(run_id: str) -> None:
             await self._executions.wake(await self._database.read(views.require, run_id))
 
@@ -97,7 +103,8 @@ class Sweeper:
     async def _start_unstarted(self) -> None:
         await self._repair(self._executions.reconcile, await self._next(self._unstarted))
 
-    async def _settle_closed(self) -> None:
+    async def _finish_closed(self) -> None:
+        """Record the outcome of open runs whose workflows were recently terminated or timed out."""
         asked_at, queue = now(), json.dumps(self._task_queue, ensure_ascii=False)
         query = (
             f"WorkflowType IN {tuple(wire.WORKFLOW_OF.values())} AND TaskQueue = {queue} "
@@ -111,11 +118,11 @@ class Sweeper:
         self._closed_since = asked_at - _VISIBILITY_LAG
 
     async def _check_open(self) -> None:
-        """Check the next few of all open runs. That catches, slowly, whatever the other sweeps miss."""
+        """Compare the next batch of open runs with Temporal. This slowly catches whatever the other sweeps miss."""
         await self._repair(self._executions.reconcile, await self._next(self._open))
 
-    async def _keep_evals(self) -> None:
-        """Start the evals whose client died first, or whose workflow was terminated."""
+    async def _restart_evals(self) -> None:
+        """Start a workflow for each open eval that has none, because its client died or its workflow was terminated."""
         for eval_id in await self._database.read(evals.open_ids, self._task_queue):
             if not await self._executions.is_open(eval_id):
                 await self._executions.start_eval(eval_id, self._task_queue)
@@ -124,7 +131,10 @@ class Sweeper:
         return await self._database.read(rotation.next_batch, self._task_queue)
 
     async def _repair(self, action: Callable[[str], Awaitable[None]], run_ids: list[str]) -> None:
-        """Act on the runs side by side. One that takes long, as when its tree is locked, goes on in the background."""
+        """Apply `action` to the runs concurrently, and wait for at most one interval.
+
+        A slow action, such as one whose tree is locked, continues in the background and is not started twice.
+        """
 
         async def repair(run_id: str) -> None:
             try:
@@ -140,5 +150,5 @@ class Sweeper:
 
 
 def _unstarted_roots(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
-    """The roots that their clients have had time to start."""
+    """Return the ids of root runs that have no workflow yet, although their clients have had time to start one."""
     return sweeps.unstarted_roots(session, task_queue, after_id, limit, before=now() - _INTERVAL)
