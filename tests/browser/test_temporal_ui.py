@@ -54,6 +54,7 @@ async def test_a_failure_shows_its_code_and_cause(world, shop, page):
 
 
 @pytest.mark.parametrize(("press", "code"), [("cancel", "run_cancelled"), ("terminate", "run_terminated")])
+@pytest.mark.sweeper
 async def test_cancel_and_terminate_reach_the_record(world, shop, page, press, code):
     run = await (await world.start("support", REQUEST)).result(until="paused")
     await page.goto(run.url)
