@@ -1,4 +1,4 @@
-"""Turning exceptions into responses: JSON for the API, and a page for the console."""
+"""Turns exceptions into responses: JSON for the API, and an HTML page for the console."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ from retinue_registry.common.system import now
 
 
 def handle_errors(asgi: FastAPI) -> None:
+    """Register the handlers that turn Retinue's errors, validation errors and HTTP errors into responses."""
+
     @asgi.exception_handler(RetinueError)
     async def refused(request: Request, error: RetinueError) -> Response:
         response = _respond(request, error.findings, status_of(error))
@@ -40,9 +42,11 @@ def handle_errors(asgi: FastAPI) -> None:
     @asgi.exception_handler(HTTPException)
     async def unserved(request: Request, error: HTTPException) -> Response:
         code = {404: "not_found", 413: "limit_exceeded"}.get(error.status_code, "bad_usage")
-        is_lost = code == "not_found" and section_asked(request.scope) == "/v1"
+        is_unknown_openai_path = code == "not_found" and section_asked(request.scope) == "/v1"
         message = (
-            "Only /v1/chat/completions and /v1/models are served, once a name is exposed." if is_lost else error.detail
+            "Only /v1/chat/completions and /v1/models are served, and only after an agent or a flow is exposed."
+            if is_unknown_openai_path
+            else error.detail
         )
         response = _respond(request, [Finding(code, message)], error.status_code)
         response.headers.update(error.headers or {})
@@ -50,6 +54,10 @@ def handle_errors(asgi: FastAPI) -> None:
 
 
 def _respond(request: Request, findings: Sequence[Finding], status: int) -> Response:
+    """Return an error as JSON or as a console page, depending on the path that was requested.
+
+    A console visitor who is not authenticated is sent to the sign-in page, if the app has tokens.
+    """
     if section_asked(request.scope) in ("/api", "/v1", "/mcp") or isinstance(
         request.scope.get("endpoint"), StaticFiles
     ):

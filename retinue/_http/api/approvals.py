@@ -1,4 +1,4 @@
-"""The API's routes for the inbox. Who decides comes from authentication, never from a body."""
+"""The API's routes for approvals. The name of the person who decides comes from authentication, never from a body."""
 
 from typing import Annotated, Literal
 
@@ -30,7 +30,7 @@ async def _filters(
     step: str | None = None,
     approvers: str | None = None,
     tenant: str | None = None,
-    mine: Annotated[bool, Query(description="Only those that are open to the caller's groups.")] = False,
+    mine: Annotated[bool, Query(description="List only the approvals that the caller's groups may decide.")] = False,
 ) -> ApprovalFilter:
     names = {"run_id": run_id, "agent": agent, "step": step, "approvers": approvers, "tenant": tenant}
     groups = who.groups if mine else None
@@ -48,7 +48,7 @@ class Count(BaseModel):
 async def inbox(
     app: App, filters: Filters, sort: ApprovalOrder = "newest", after: After = None, limit: Limit = 50
 ) -> Page[Approval]:
-    """Newest first, or those first that expire first."""
+    """List approvals. The newest come first, or with `sort=expiry` the approvals that expire soonest."""
     found = await list_approvals(app._engine, filters, sort, after, limit + 1)
     return page_of(found, limit, lambda approval: approval.id)
 
@@ -87,6 +87,6 @@ async def revoke(app: App, who: Operator, id: str) -> None:
 async def audit(
     app: App, _: Viewer, approval_id: str | None = None, after: AfterNumber = None, limit: Limit = 50
 ) -> Page[AuditEntry]:
-    """Newest first."""
+    """List the entries of the audit log, newest first."""
     found = await app.approvals.audit(approval_id=approval_id, after=after, limit=limit + 1)
     return page_of(found, limit, lambda entry: entry.id)

@@ -21,7 +21,9 @@ router = APIRouter(tags=["many at once"])
 
 class Prune(PruneRequest):
     # JSON gives an age only as text, because a bare number would not show its unit.
-    older_than: str | None = Field(None, description="Only trees that ended longer ago than this, such as 90d.")
+    older_than: str | None = Field(
+        None, description="Delete only the trees that ended longer ago than this duration, such as 90d."
+    )
 
 
 class Pruned(BaseModel):
@@ -30,13 +32,13 @@ class Pruned(BaseModel):
 
 @router.post("/runs/cancel", response_model=list[ActionResult])
 async def cancel_many(app: App, who: Operator, body: ManyRunsRequest) -> Response:
-    """The list is sent as it is worked through. Closing the connection stops that."""
+    """Cancel the runs that match. Each result is streamed when it is ready. Closing the connection stops the work."""
     return _respond(await runs.cancel_many(app._engine, body, who))
 
 
 @router.post("/runs/resume", response_model=list[ResumeResult])
 async def resume_many(app: App, who: Operator, body: ResumeManyRequest) -> Response:
-    """The list is sent as it is worked through. Closing the connection stops that."""
+    """Resume the runs that match. Each result is streamed when it is ready. Closing the connection stops the work."""
     return _respond(await resuming.resume_many(app._engine, body, who))
 
 
@@ -56,6 +58,8 @@ async def reject_many(app: App, who: Operator, body: RejectManyRequest) -> Respo
 
 
 def _respond(action: BulkAction) -> Response:
+    """Return a response that carries out a bulk action and streams its results as a JSON array."""
+
     async def lines() -> AsyncIterator[str]:
         yield "["
         separator = ""

@@ -35,7 +35,10 @@ router = APIRouter(tags=["definitions"])
 
 IfMatch = Annotated[
     str | None,
-    Header(pattern=r'^((W/)?"[0-9]{1,9}"|[0-9]{1,9})$', description='The version that must be current; "0" for none.'),
+    Header(
+        pattern=r'^((W/)?"[0-9]{1,9}"|[0-9]{1,9})$',
+        description='The version that must be current, or "0" if the definition must not exist yet.',
+    ),
 ]
 
 
@@ -81,6 +84,7 @@ class Definitions(Request):
     definitions: list[dict[str, JsonValue]] = Field(max_length=limits.DEFINITIONS_PER_REQUEST)
 
     def parsed(self) -> list[Definition | ScheduleDefinition]:
+        """Parse the documents, or raise one `CompilationError` that lists the problems of all the invalid documents."""
         definitions, findings = [], list[Finding]()
         for index, document in enumerate(self.definitions):
             try:
@@ -95,25 +99,26 @@ class Definitions(Request):
 
 
 class Apply(ApplyRequest, Definitions):
-    check: bool = Field(False, description="Save nothing, and only say what would change.")
+    check: bool = Field(False, description="Report what would change, and save nothing.")
 
 
 @router.post("/validate")
 async def validate(app: App, _: Viewer, body: Definitions) -> list[Saved]:
-    """What `apply` would do, or its refusal."""
+    """Check definitions without saving them. Return the result or the errors that `POST /api/apply` would give."""
     definitions = await asyncio.to_thread(body.parsed)
     return list(map(Saved.of, await app.agents.apply(definitions, dry_run=True)))
 
 
 @router.post("/apply")
 async def apply(app: App, who: Admin, body: Apply) -> list[Saved]:
-    """Save definitions: all of them, or none."""
+    """Save definitions in one transaction. If any definition is invalid, none is saved."""
     definitions = await asyncio.to_thread(body.parsed)
     saved = await apply_definitions(app._engine.registry, definitions, body, who.name, dry_run=body.check)
     return list(map(Saved.of, saved))
 
 
 def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
+    """Build the routes under `/agents` or `/flows`. Both kinds of definition have the same routes."""
     routes = APIRouter(prefix=f"/{kind}s")
 
     def of_kind(app: App) -> Agents:
@@ -126,7 +131,7 @@ def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
 
     @routes.get("/{name}")
     async def show(app: App, _: Viewer, name: str, response: Response, version: int | None = None) -> Version:
-        """The `ETag` is the version, for `If-Match`."""
+        """Return one version of a definition. The `ETag` header holds the version number, for use in `If-Match`."""
         found = await of_kind(app).get(name, version)
         response.headers["etag"] = f'"{found.version or 0}"'
         return Version.of(found)
@@ -136,15 +141,17 @@ def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
         definition = await asyncio.to_thread(parse_definition, {"kind": kind, "name": name, **body.definition})
         if (definition.kind, definition.name) != (kind, name):
             raise RetinueError("invalid_field", "The definition's kind and name must be those in the path.")
-        return Saved.of(await save_definition(app._engine.registry, definition, body, who.name, _expected(if_match)))
+        return Saved.of(
+            await save_definition(app._engine.registry, definition, body, who.name, _expected_version(if_match))
+        )
 
     @routes.delete("/{name}", status_code=204)
     async def delete(app: App, _: Admin, name: str, force: bool = False, if_match: IfMatch = None) -> None:
-        await of_kind(app).delete(name, force=force, expected_version=_expected(if_match))
+        await of_kind(app).delete(name, force=force, expected_version=_expected_version(if_match))
 
     @routes.get("/{name}/versions")
     async def versions(app: App, _: Viewer, name: str, after: AfterNumber = None, limit: Limit = 50) -> Page[Version]:
-        """Oldest first."""
+        """List the versions of a definition, oldest first."""
         found = await of_kind(app).versions(name, after=after, limit=limit + 1)
         return page_of(list(map(Version.of, found)), limit, lambda one: one.version)
 
@@ -154,19 +161,19 @@ def _routes_for(kind: Literal["agent", "flow"]) -> APIRouter:
 
     @routes.get("/{name}/callers")
     async def callers(app: App, _: Viewer, name: str) -> Page[Caller]:
-        """All come in one page."""
+        """List the agents and flows that call this definition. All callers come in one page."""
         return Page(items=await of_kind(app).callers(name), next=None)
 
     @routes.post("/{name}/rollback")
     async def rollback(app: App, who: Admin, name: str, body: RollbackRequest, if_match: IfMatch = None) -> Saved:
         return Saved.of(
-            await roll_back_definition(app._engine.registry, kind, name, body, who.name, _expected(if_match))
+            await roll_back_definition(app._engine.registry, kind, name, body, who.name, _expected_version(if_match))
         )
 
     return routes
 
 
-def _expected(if_match: str | None) -> int | None:
+def _expected_version(if_match: str | None) -> int | None:
     return None if if_match is None else int(if_match.strip('W/"'))
 
 

@@ -1,4 +1,4 @@
-"""The API's routes for evals. A tenant's principal finds only those that the tenant has started."""
+"""The API's routes for evals. A caller who belongs to a tenant sees only the evals that this tenant started."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ router = APIRouter(tags=["evals"])
 
 
 class StartEval(EvalRequest):
-    cases: dict[str, JsonValue] | None = Field(None, description="A dataset, in place of `from_runs`.")
+    cases: dict[str, JsonValue] | None = Field(
+        None, description="The dataset of cases to run. Send either this or `from_runs`."
+    )
 
 
 @router.post("/evals", status_code=202)
@@ -26,7 +28,7 @@ async def start_eval(app: App, who: Operator, body: StartEval) -> Eval:
 
 @router.post("/evals/save")
 async def save_cases(app: App, _: Viewer, body: RunSelection) -> dict[str, Any]:
-    """Recorded trees as a dataset. It holds users' data."""
+    """Return the selected runs as a dataset of eval cases. The dataset contains users' data."""
     return await cases_as_dataset(app._engine, body)
 
 
@@ -34,7 +36,7 @@ async def save_cases(app: App, _: Viewer, body: RunSelection) -> dict[str, Any]:
 async def list_evals(
     app: App, _: Viewer, label: str | None = None, after: After = None, limit: Limit = 50
 ) -> Page[Eval]:
-    """Newest first, without their cases."""
+    """List evals without their cases, newest first."""
     return page_of(await app.evals.list(label=label, after=after, limit=limit + 1), limit, lambda one: one.id)
 
 

@@ -15,7 +15,10 @@ router = APIRouter(tags=["files"])
 
 @router.post("/files", status_code=201)
 async def upload(request: Request, app: App, who: OperatorOrUser, name: str | None = None) -> FileInfo:
-    """The body is a form with one file; or the file itself, with `name`. Its `id` goes into a run's `files`."""
+    """Store a file, and return the `id` to put in the `files` of a new run.
+
+    The body is either a multipart form with one file, or the file's bytes with its name in the `name` parameter.
+    """
     declared_type = request.headers.get("content-type")
     if not (declared_type or "").startswith("multipart/"):
         return (await uploads.store(app, who, [uploads.file_of(await request.body(), name, declared_type)]))[0]
@@ -26,13 +29,16 @@ async def upload(request: Request, app: App, who: OperatorOrUser, name: str | No
 
 @router.get("/files")
 async def list_files(app: App, _: Viewer, run_id: str, limit: Limit = 100) -> list[FileInfo]:
-    """The newest files of a run's tree or conversation."""
+    """List the newest files of a run's tree or conversation."""
     return await app.runs.get(run_id).files(limit=limit)
 
 
 @router.get("/files/{id}", response_class=Response)
 async def download(app: App, who: ViewerOrUser, id: str, run_id: str | None = None) -> Response:
-    """`id` is an upload's or, with `run_id`, a handle. The role `user` gets only what it sent, or was answered."""
+    """Download a file. `id` is the id of an upload or, if `run_id` is given, the handle of a file in that run.
+
+    A caller with the role `user` can download only the files that they sent or that were in an answer to them.
+    """
     if run_id is None:
         return uploads.as_attachment(await reading.uploaded_file(app._engine, id))
     if who.role == "user":

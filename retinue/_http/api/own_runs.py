@@ -1,4 +1,4 @@
-"""What the role `user` may start, and which events it sees."""
+"""Limits which runs a caller with the role `user` may start, and which events that caller sees."""
 
 from retinue._http.common.access import Principal
 from retinue_activities.app.start_requests import StartRequest
@@ -14,18 +14,20 @@ _EVENT_FIELDS = {
 
 
 def check_start(who: Principal, request: StartRequest) -> None:
+    """Raise `forbidden` unless a caller with the role `user` may start the requested run."""
     if request.name not in who.agents:
         fix = f"You can start: {', '.join(who.agents)}." if who.agents else "Ask whoever runs this service for access."
-        raise RetinueError("forbidden", f"You cannot start that. {fix}")
+        raise RetinueError("forbidden", f"You cannot start that agent or flow. {fix}")
     if request.label is not None:
         raise RetinueError("forbidden", "You cannot choose a label. Leave it out.")
-    if request.output_schema is not None:  # It goes into the model's instructions.
+    if request.output_schema is not None:  # The schema becomes part of the model's instructions.
         raise RetinueError("forbidden", "You cannot give an output_schema. Leave it out.")
-    if any(one.role == "tool" or one.tool_calls for one in request.history):  # A model trusts what its tools said.
+    if any(one.role == "tool" or one.tool_calls for one in request.history):  # A model trusts tool results.
         raise RetinueError("forbidden", "You cannot give tool calls or their results. Leave them out of the history.")
 
 
 def event_view(event: Event) -> Event | None:
+    """Return an event with only the fields that the role `user` may see, or `None` if the whole event is hidden."""
     if event.kind not in _EVENT_FIELDS:
         return None
     return Event(**event.model_dump(include={*Event.model_fields, *_EVENT_FIELDS[event.kind]}))

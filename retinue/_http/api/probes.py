@@ -1,4 +1,4 @@
-"""`/livez` and `/readyz`, for orchestrators and load balancers. They need no authentication."""
+"""The `/livez` and `/readyz` probes, for orchestrators and load balancers. The probes need no authentication."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ Checks = dict[str, bool]
 
 
 class Probes:
-    """The probes of a process that serves them from its own event loop, and so answers none while that is blocked."""
+    """Serves the health probes from the process's main event loop. While that loop is blocked, no probe is answered."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -43,7 +43,10 @@ class Probes:
 
 
 class WorkerProbes(Probes):
-    """The probes of `retinue worker`. They are made on the worker's event loop, and served from another thread."""
+    """Serves the health probes of `retinue worker` from another thread, so a blocked event loop can be reported.
+
+    Create this object on the worker's event loop.
+    """
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -53,6 +56,7 @@ class WorkerProbes(Probes):
 
     @contextmanager
     def taking_work(self) -> Iterator[None]:
+        """Report the worker as taking work, which `/readyz` requires, until the context exits."""
         self._taking_work = True
         try:
             yield
@@ -60,6 +64,7 @@ class WorkerProbes(Probes):
             self._taking_work = False
 
     def _tick(self) -> None:
+        """Record that the worker's event loop is still running, and schedule the next tick."""
         self._ticked_at = time.monotonic()
         self._loop.call_later(_TICK_SECONDS, self._tick)
 

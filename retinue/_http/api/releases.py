@@ -1,4 +1,4 @@
-"""The API's routes for labels and rollouts. A rollout counts all tenants' runs, so no tenant finds one."""
+"""The API's routes for labels and rollouts. A rollout counts all tenants' runs, so it is hidden from every tenant."""
 
 from fastapi import APIRouter
 

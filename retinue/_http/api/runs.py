@@ -35,9 +35,9 @@ router = APIRouter(tags=["runs"])
 class Start(StartRequest):
     """A request to start a run."""
 
-    tenant: Tenant | None = Field(None, description="The customer that it belongs to. Defaults to the caller's.")
-    user: str | None = Field(None, description="For whom it runs. Defaults to the caller.")
-    # In JSON, a client may send null for these.
+    tenant: Tenant | None = Field(None, description="The tenant that owns the run. Defaults to the caller's tenant.")
+    user: str | None = Field(None, description="The user on whose behalf the run acts. Defaults to the caller.")
+    # In JSON, a client may send null for the next three fields.
     metadata: dict[str, JsonValue] | None = None  # type: ignore[assignment]
     budget: Budget | None = None  # type: ignore[assignment]
     output_schema: dict[str, JsonValue] | None = None
@@ -63,7 +63,10 @@ class Health(BaseModel):
 @router.head("/health", include_in_schema=False)
 @router.get("/health", tags=["health"], responses={503: {"model": Health}})
 async def health(app: App, response: Response) -> Health:
-    """It needs no authentication, and gives 503 unless the database and Temporal both answer."""
+    """Report whether the database, Temporal and a worker are available. This route needs no authentication.
+
+    The status is 503 unless both the database and Temporal answer.
+    """
     found = Health(**await app._engine.health())
     response.status_code = 200 if found.database and found.temporal else 503
     return found
@@ -79,7 +82,7 @@ async def start(app: App, who: OperatorOrUser, body: Start) -> Run | OwnRun:
 
 @router.get("/runs")
 async def list_runs(app: App, who: ViewerOrUser, query: Annotated[Listing, Query()]) -> Page[Run] | Page[OwnRun]:
-    """Newest first, without their children."""
+    """List runs without their children, newest first."""
     wanted = query.model_copy(update={"callees": False, "trials": False}) if who.role == "user" else query
     await _require_visible(app, who, query.after)
     found: list[Any] = await runs.list_runs(app._engine, wanted, query.after, query.limit + 1, children=False)
@@ -89,17 +92,19 @@ async def list_runs(app: App, who: ViewerOrUser, query: Annotated[Listing, Query
 
 
 async def _view(app: App, who: Principal, run_id: str, most_items: int | None = None) -> Run | OwnRun:
+    """Return a run as the caller may see it. The role `user` gets a reduced view, and only of their own runs."""
     if who.role == "user":
         return (await reading.runs_for_user(app._engine, [run_id]))[0]
     return await app.runs.get(run_id).show(most_items=most_items)
 
 
 async def _require_visible(app: App, who: Principal, run_id: str | None) -> None:
+    """Raise `unknown_run` if the caller has the role `user` and may not see the run."""
     if who.role == "user" and run_id is not None:
         await reading.require_run_for_user(app._engine, run_id)
 
 
-# An id may hold slashes, so the routes with a suffix come first.
+# A run's id may contain slashes, so the routes with a suffix after the id must be declared first.
 @router.get(
     "/runs/{id:path}/events",
     response_class=Response,
@@ -116,12 +121,12 @@ async def events(
     follow: bool = True,
     last_event_id: Annotated[int | None, Header(ge=0, lt=2**62)] = None,
 ) -> Response:
-    """Server-sent events, each named by its kind. The stream ends with the run."""
+    """Stream a run's events as server-sent events, each named by its kind. The stream ends when the run ends."""
     handle, after = app.runs.get(id), last_event_id or after or 0
     await _require_visible(app, who, id)
     run = await reading.run_snapshot(app._engine, id)
     if RunStatus(run.status).ended and run.last_event_id <= after:
-        return Response(status_code=204)  # The only answer after which a browser does not reconnect.
+        return Response(status_code=204)  # A browser reconnects after a stream ends, but not after a 204.
 
     async def stream() -> AsyncIterator[dict[str, str]]:
         try:
@@ -147,7 +152,10 @@ async def transcript(app: App, _: Viewer, id: str, after: AfterNumber = None, li
 
 @router.get("/runs/{id:path}/request")
 async def request(app: App, _: Viewer, id: str, turn: int | None = None) -> SentRequest | Run:
-    """What the model was sent on a turn, by default the last. A run whose id is this whole path comes first."""
+    """Return the request that the model was sent on a turn. The default is the last turn.
+
+    A run's id may itself end in `/request`. If a run has such an id, that run is returned instead.
+    """
     if await reading.run_exists(app._engine, namesake := f"{id}/request"):
         return await app.runs.get(namesake).show()
     return await app.runs.request(id, turn)
@@ -192,5 +200,5 @@ async def resume(
 async def show(
     app: App, who: ViewerOrUser, id: str, most_items: Annotated[int | None, Query(ge=1, le=limits.PAGE_SIZE)] = None
 ) -> Run | OwnRun:
-    """Of a `for_each` with more than `most_items`, only that many unfinished items are given."""
+    """Return a run. A `for_each` step with more than `most_items` items lists only that many unfinished items."""
     return await _view(app, who, id, most_items)

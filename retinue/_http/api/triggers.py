@@ -1,4 +1,4 @@
-"""The API's routes for events and schedules. A tenant's principal finds only the tenant's own."""
+"""The API's routes for events and schedules. A caller who belongs to a tenant sees only that tenant's data."""
 
 from fastapi import APIRouter
 
@@ -22,7 +22,7 @@ async def send_event(app: App, who: Operator, body: NewEvent) -> SentEvent:
 async def list_waits(
     app: App, _: Viewer, key: str | None = None, tenant: str | None = None, after: AfterNumber = None, limit: Limit = 50
 ) -> Page[EventWait]:
-    """The steps that wait for an event, oldest first."""
+    """List the flow steps that are waiting for an event, oldest first."""
     found = await app.events.waits(key=key, tenant=tenant, after=after, limit=limit + 1)
     return page_of(found, limit, lambda wait: wait.id)
 

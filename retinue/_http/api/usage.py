@@ -14,14 +14,14 @@ router = APIRouter(tags=["usage"])
 
 
 class Report(UsageQuery):
-    """An unknown parameter is refused, because a filter that was ignored would make for a wrong bill."""
+    """The query of a usage report. Unknown parameters are refused, since an ignored filter could falsify a bill."""
 
     format: Literal["json", "csv"] = "json"
 
 
 @router.get("/usage", response_model=Page[UsageTotal], responses={200: {"content": {"text/csv": {}}}})
 async def usage(app: App, _: Viewer, query: Annotated[Report, Query()]) -> Response:
-    """All rows come in one page. Each has only the keys that it is grouped by."""
+    """Report usage totals, all in one page. Each row has only the keys that the report is grouped by."""
     found = await operations.report_usage(app._engine, query)
     if query.format == "csv":
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}

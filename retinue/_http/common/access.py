@@ -1,4 +1,4 @@
-"""Who may use the HTTP API and the console."""
+"""Defines the principals, roles and tokens that may use the HTTP API and the console."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -17,30 +17,32 @@ _SHORTEST_TOKEN = 16
 
 
 class Principal(Actor):
-    """A viewer reads. An operator also starts, cancels, resumes and decides. An admin also changes definitions.
+    """An authenticated caller of the HTTP API or the console.
 
-    The role `user` is for a product's own customers, who only start their `agents` and follow their own runs.
+    A viewer can read. An operator can also start, cancel and resume runs, and decide approvals. An admin can also
+    change definitions. The role `user` is for a product's own customers, who can only start the `agents` listed here
+    and follow their own runs.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     role: Role = "viewer"
     tenant: Tenant | None = None
-    """If it is set, the principal reaches only this tenant's data, and changes nothing that tenants share."""
+    """The only tenant whose data the principal can reach. Such a principal cannot change what tenants share."""
 
     agents: tuple[str, ...] = ()
-    """What a `user` may start: each is a name, or `name@version`."""
+    """The agents and flows that the role `user` may start. Each entry is a name or `name@version`."""
 
     @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
+    def _check_fields_for_role(self) -> Self:
         if self.agents and self.role != "user":
-            raise ValueError("Only the role user is held to a list of agents. Use that role, or leave the list out.")
+            raise ValueError("Only the role user can have a list of agents. Use that role, or leave the list out.")
         if self.role == "user" and not self.name.strip():
-            raise ValueError("A user's runs are found by the name, so it cannot be blank.")
+            raise ValueError("A user's name cannot be blank, because the user's runs are found by that name.")
         return self
 
     def may_act_as(self, role: Role) -> bool:
-        """Whether its role is this one or a higher one."""
+        """Return whether the principal has the given role or a higher role."""
         return get_args(Role).index(self.role) >= get_args(Role).index(role)
 
 
@@ -49,9 +51,11 @@ Authenticator = Callable[[Any], Principal | Awaitable[Principal | None] | None]
 
 @dataclass
 class Access:
+    """The tokens and the authenticator functions that an app has registered."""
+
     authenticators: list[Authenticator] = field(default_factory=list)
     tokens: dict[str, Principal] = field(default_factory=dict, repr=False)
-    """Principals by their token's digest, so that the time of a lookup tells nothing about any token."""
+    """Maps a token's digest to its principal. Using digests keeps a lookup's timing from revealing any token."""
 
     @property
     def is_set_up(self) -> bool:
@@ -64,9 +68,12 @@ class Access:
             )
             raise RetinueError("invalid_setting", message)
         if self.tokens.setdefault(digest_of(token), principal) != principal:
-            raise RetinueError("invalid_setting", f"'{principal.name}' has the same token as another. Make a new one.")
+            raise RetinueError(
+                "invalid_setting", f"'{principal.name}' has the same token as another principal. Make a new token."
+            )
 
     def holder_of(self, token: str) -> Principal | None:
+        """Return the principal that a token belongs to, or `None` if the token is unknown."""
         return self.tokens.get(digest_of(token))
 
 

@@ -1,4 +1,4 @@
-"""The dependency that gives a route the app that it serves."""
+"""The FastAPI dependency that gives a route the Retinue app being served."""
 
 from typing import Annotated
 

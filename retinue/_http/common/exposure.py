@@ -1,4 +1,4 @@
-"""The names that an app serves to other programs."""
+"""Checks the names of the agents and flows that an app exposes over MCP and OpenAI's protocol."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,21 @@ GET_RUN, CANCEL_RUN = "get_run", "cancel_run"
 
 
 def check_exposed(names: Sequence[str]) -> list[str]:
-    """Returns each name once. Each is also the name of an MCP tool, so no two may give the same."""
+    """Validate the names to expose, and return them without duplicates.
+
+    Each name is also turned into the name of an MCP tool, so two names that give the same tool name are refused.
+    """
     by_tool = {GET_RUN: "", CANCEL_RUN: ""}
     for name in names:
         if not isinstance(name, str):
-            raise RetinueError("invalid_setting", 'Name what is to be served, as in app.expose("triage", "invoices").')
+            raise RetinueError("invalid_setting", 'Give each name as a string, as in app.expose("triage", "invoices").')
         try:
             tool = tool_name_for_model(check_name(name))
         except ValueError as error:
-            raise RetinueError("invalid_setting", f"Cannot expose that. {error}") from None
+            raise RetinueError("invalid_setting", f"Cannot expose that name. {error}") from None
         if by_tool.setdefault(tool, name) != name:
-            raise RetinueError("invalid_setting", f"Cannot expose '{name}': a tool is named {tool} already. Rename it.")
+            raise RetinueError(
+                "invalid_setting",
+                f"Cannot expose '{name}': the tool name {tool} is already taken. Rename the agent or flow.",
+            )
     return list(dict.fromkeys(names))

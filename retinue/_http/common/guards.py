@@ -1,4 +1,4 @@
-"""What every request passes before it is even authenticated."""
+"""The checks that every request must pass before it is authenticated."""
 
 from contextlib import suppress
 from ipaddress import ip_address
@@ -23,7 +23,7 @@ _RESPONSE_HEADERS = {
 }
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _LARGER_BODIES = {
-    "/api/files": limits.RUN_FILE_BYTES + 64 * limits.KIB,  # With room for a form's own lines.
+    "/api/files": limits.RUN_FILE_BYTES + 64 * limits.KIB,  # The extra bytes are for the multipart headers.
     "/v1/chat/completions": limits.BODY_WITH_FILES_BYTES,
     "/try": limits.BODY_WITH_FILES_BYTES,
     "/reply": limits.BODY_WITH_FILES_BYTES,
@@ -31,6 +31,11 @@ _LARGER_BODIES = {
 
 
 class Guards:
+    """Middleware that refuses cross-site requests and oversized bodies, and adds security headers to responses.
+
+    If `local_only` is true, the middleware also refuses every request that does not come from this machine.
+    """
+
     def __init__(self, app: ASGIApp, local_only: bool, console_url: str | None) -> None:
         self._app = app
         self._local_only = local_only
@@ -62,6 +67,7 @@ class Guards:
             )
 
     def _problem(self, scope: Scope, headers: Headers, most_bytes: int) -> Finding | None:
+        """Return the reason to refuse a request, or `None` if the request may continue."""
         if self._local_only and not _is_local(scope, headers):
             return Finding("forbidden", "With no authentication, only this machine is served. Set RETINUE_TOKENS.")
         if _is_from_another_site(scope["method"], headers, self._console_url):
@@ -72,7 +78,7 @@ class Guards:
 
 
 def _too_large(most_bytes: int) -> str:
-    return f"The body is larger than {most_bytes // limits.MIB} MiB. Send less."
+    return f"The body is larger than {most_bytes // limits.MIB} MiB. Send a smaller body."
 
 
 def is_loopback(host: str | None) -> bool:
@@ -82,7 +88,8 @@ def is_loopback(host: str | None) -> bool:
 
 
 def _is_local(scope: Scope, headers: Headers) -> bool:
-    # The Host header gives away a site whose name was pointed at loopback, and the others a proxy on this machine.
+    """Return whether a request came directly from this machine and was addressed to a loopback host."""
+    # The Host header reveals DNS rebinding, and the forwarding headers reveal a proxy that runs on this machine.
     try:
         hosts = [(scope.get("client") or [None])[0], urlsplit(f"//{headers.get('host', '')}").hostname]
     except ValueError:
@@ -91,7 +98,10 @@ def _is_local(scope: Scope, headers: Headers) -> bool:
 
 
 def _is_from_another_site(method: str, headers: Headers, console_url: str | None) -> bool:
-    """Whether a page of another site made the request. A followed link does not count: that page sees no reply."""
+    """Return whether a page on another site made the request.
+
+    Following a link does not count, because the linking page cannot read the response.
+    """
     if site := headers.get("sec-fetch-site"):
         follows_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
         return site not in ("same-origin", "none") and not follows_link

@@ -1,4 +1,4 @@
-"""Who a request is from, whether their role allows it, and which rows it may reach."""
+"""Authenticates a request, checks the caller's role, and limits which database rows the request can reach."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -26,6 +26,8 @@ _TIMEOUT = timedelta(seconds=30)
 
 
 class Authentication:
+    """Identifies callers by a bearer token, a console session, or the app's own authenticator functions."""
+
     def __init__(
         self, database: Database, access: Access, tokens: SecretStr | None, local_groups: Sequence[str]
     ) -> None:
@@ -36,8 +38,9 @@ class Authentication:
         self._local = Principal(name=current_user(), role="admin", groups=tuple(local_groups))
 
     async def identify(self, request: Request, token: str | None) -> Principal:
+        """Return the principal who sent a request, or raise `unauthenticated`."""
         if not self.access.is_set_up:
-            return self._local  # The guards have let only this machine through.
+            return self._local  # The `Guards` middleware has already refused requests from other machines.
         if holder := self.access.holder_of(token) if token else await self._signed_in(request):
             return holder
         for authenticator in self.access.authenticators:
@@ -45,7 +48,7 @@ class Authentication:
                 with scopes.confined_to(None):
                     found = await user_code.call_within(_TIMEOUT, authenticator, request)
             except Exception as error:
-                # Another error's text could hold a credential.
+                # Other errors are logged only by type, because their text could contain a credential.
                 cause = list_problems(error) if isinstance(error, ValidationError) else type(error).__name__
                 logger.warning("The app's authenticate failed with %s.", cause)
             else:
@@ -54,7 +57,10 @@ class Authentication:
         raise RetinueError("unauthenticated", "Sign in, or send `Authorization: Bearer TOKEN`.")
 
     async def sign_in(self, token: str) -> str | None:
-        """Begin a session, and return its secret; or `None` for an unknown token. It ends if the token is removed."""
+        """Start a console session and return its secret, or return `None` if the token is unknown.
+
+        The session stops working if its token is removed from the app.
+        """
         if self.access.holder_of(token) is None:
             return None
         with scopes.confined_to(None):
@@ -66,6 +72,7 @@ class Authentication:
                 await self._database.write(sessions.end, secret)
 
     async def _signed_in(self, request: Request) -> Principal | None:
+        """Return the principal of the request's session cookie, or `None` if there is no valid session."""
         if not (secret := request.cookies.get(COOKIE)):
             return None
         with scopes.confined_to(None):
@@ -74,6 +81,7 @@ class Authentication:
 
 
 def _add_tokens(access: Access, text: str) -> None:
+    """Add the tokens listed in `text`, which is the JSON value of `RETINUE_TOKENS`, to `access`."""
     try:
         entries = [(entry.pop("token"), Principal.model_validate(entry)) for entry in json_values.loads(text)]
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -87,12 +95,18 @@ def _add_tokens(access: Access, text: str) -> None:
 
 
 def _scope_of(principal: Principal) -> scopes.TenantScope | None:
+    """Return the scope that limits which rows a principal can reach, or `None` if the principal can reach all rows."""
     if principal.role == "user":
         return scopes.TenantScope(principal.tenant or "", principal.name)
     return None if principal.tenant is None else scopes.TenantScope(principal.tenant)
 
 
 def _requiring(role: Role, *, or_user: bool = False, no_tenant: bool = False) -> Any:
+    """Return a FastAPI dependency that authenticates the caller, sets their tenant scope, and requires `role`.
+
+    `or_user` also admits the role `user`. `no_tenant` refuses a caller who belongs to a tenant.
+    """
+
     async def principal(
         request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
     ) -> Principal:
@@ -101,9 +115,11 @@ def _requiring(role: Role, *, or_user: bool = False, no_tenant: bool = False) ->
         request.state.principal = found
         scopes.change_to(_scope_of(found))
         if not (found.may_act_as(role) or (or_user and found.role == "user")):
-            raise RetinueError("forbidden", f"{found.name} has the role {found.role}, and this needs {role}.")
+            raise RetinueError("forbidden", f"{found.name} has the role {found.role}, and this needs the role {role}.")
         if no_tenant and found.tenant is not None:
-            raise RetinueError("forbidden", f"{found.name} belongs to a tenant, and this needs an {role} of none.")
+            raise RetinueError(
+                "forbidden", f"{found.name} belongs to a tenant, and this needs an {role} who belongs to no tenant."
+            )
         return found
 
     return Depends(principal)

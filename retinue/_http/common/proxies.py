@@ -1,7 +1,7 @@
-"""How the browser sees a request that came through a proxy: its path prefix, its host and its scheme.
+"""Works out the path prefix, host and scheme that the browser used for a request that came through a proxy.
 
-These headers are believed from any address. They shape only the sender's own response, and a page on another site
-cannot make a browser send them.
+The forwarding headers are trusted from any address. They affect only the sender's own response, and a page on another
+site cannot make a browser send them.
 """
 
 import re
@@ -16,16 +16,17 @@ from retinue_registry.common import limits
 from retinue_registry.records.links import DOT_SEGMENTS
 
 DOT_MARK = "~@"
-"""In a path, this goes before a name or an id that is `.` or `..`. No name and no id starts with it."""
+"""Escapes a name or id that is `.` or `..` in a URL's path. No real name or id starts with this mark."""
 
-# Nothing here can name another host, climb out of a path, or end an attribute or a cookie's field.
+# A prefix that matches cannot name another host, climb out of a path, or end an HTML attribute or a cookie's field.
 _PREFIX = re.compile(r"(/(?!\.\.?(/|$))[\w.~@:+-]+)+")
 
 
 class PathPrefix:
-    """Makes `root_path` the prefix that the browser sees, and `path` begin with it, whatever the proxy stripped.
+    """Middleware that sets `root_path` to the prefix that the browser sees, and makes `path` start with that prefix.
 
-    `sections` are the first segments of the app's own paths, such as `/runs`.
+    The result is the same whether or not the proxy stripped the prefix. `sections` are the first segments of the app's
+    own paths, such as `/runs`.
     """
 
     def __init__(self, app: ASGIApp, console_url: str | None, sections: Collection[str]) -> None:
@@ -38,7 +39,7 @@ class PathPrefix:
             return await self._app(scope, receive, send)
 
         async def send_relative(message: Message) -> None:
-            # The router's redirect for a trailing slash names the scheme and host that the proxy used.
+            # The router's redirect for a trailing slash names the proxy's upstream address, so make it relative.
             if message["type"] == "http.response.start" and message["status"] == 307:
                 headers = MutableHeaders(scope=message)
                 headers["location"] = urlsplit(headers["location"])._replace(scheme="", netloc="").geturl()
@@ -54,6 +55,7 @@ class PathPrefix:
         return await self._app(scope, receive, send_relative)
 
     def _prefix(self, root: str, forwarded: str) -> str:
+        """Return the browser's path prefix, given the app's mount point `root` and the `X-Forwarded-Prefix` header."""
         if not forwarded:
             return self._configured if self._configured.endswith(root) else root
         if _below(forwarded, root):
@@ -61,7 +63,7 @@ class PathPrefix:
         return forwarded if forwarded.endswith(root) else forwarded + root
 
     def _still_has_prefix(self, path: str, prefix: str, root: str) -> bool:
-        """Whether a path that begins with the prefix does so because the proxy left the prefix on."""
+        """Return whether `prefix` at the start of `path` was left there by the proxy, and is not the app's own."""
         if prefix not in self._sections:
             return True
         if root or prefix == "/api":  # The API's own paths would be taken for the console's.
@@ -71,37 +73,42 @@ class PathPrefix:
 
 
 def section_asked(scope: Scope) -> str:
-    """The first segment of a request's path, below the prefix."""
+    """Return the first segment of a request's path after the proxy's prefix, such as `/api`."""
     return section_of(scope["path"].removeprefix(scope["root_path"]))
 
 
 def section_of(path: str) -> str:
+    """Return the first segment of a path, with its leading slash."""
     return "/" + path.removeprefix("/").partition("/")[0]
 
 
 def is_https(request: Request, console_url: str | None) -> bool:
-    """Whether the browser's own connection has TLS."""
+    """Return whether the browser's own connection uses TLS, even if a proxy forwarded the request without TLS."""
     if request.scope["scheme"] == "https" or _forwarded(request.headers, "proto") == "https":
         return True
     return (request.headers.get("origin") or console_url or "").lower().startswith("https://")
 
 
 def own_hosts(headers: Headers, console_url: str | None) -> set[str]:
-    """The hosts by which a browser may know this server. A proxy often replaces `Host` with its upstream's."""
+    """Return the host names that a browser may use for this server.
+
+    The `Host` header is not enough, because a proxy often replaces it with the upstream server's address.
+    """
     return {headers.get("host", ""), _forwarded(headers, "host"), urlsplit(console_url or "").netloc.lower()} - {""}
 
 
 def _forwarded(headers: Headers, field: str) -> str:
-    """A field as the first proxy reported it, in `X-Forwarded-FIELD` or in `Forwarded`."""
+    """Return the value that the first proxy reported for `field`, in `X-Forwarded-FIELD` or in `Forwarded`."""
     standard = re.search(rf'(?:^|;)\s?{field}="?([^";]*)', headers.get("forwarded", "").partition(",")[0].lower())
     return headers.get(f"x-forwarded-{field}", standard[1] if standard else "").partition(",")[0].strip().lower()
 
 
 def _valid_prefix(text: str) -> str:
+    """Return `text` as a decoded path prefix, or an empty string if `text` is not a safe prefix."""
     prefix = unquote(text).rstrip("/") if len(text) <= limits.PATH_PREFIX_CHARACTERS else ""
     return prefix if _PREFIX.fullmatch(prefix) else ""
 
 
 def _below(prefix: str, path: str) -> str | None:
-    """The rest of a path that begins with the prefix's whole segments."""
+    """Return the rest of `path` after `prefix`, or `None` if `path` does not start with the prefix's whole segments."""
     return path.removeprefix(prefix) or "/" if f"{path}/".startswith(f"{prefix}/") else None

@@ -1,4 +1,4 @@
-"""Refusals over HTTP. They carry the codes that the command line prints."""
+"""Turns errors into HTTP responses. The responses carry the same error codes that the command line prints."""
 
 import json
 from collections.abc import Sequence
@@ -76,7 +76,7 @@ _ADVICE = {
 }
 _STATUS_OF = {code: status for status, codes in _CODES.items() for code in codes}
 
-# The messages of these codes speak only of the request. Others can name agents, tools, hosts or a tenant's spend.
+# These codes' messages describe only the request. Other messages can name agents, tools, hosts or a tenant's spend.
 _SHOWN_TO_USERS = {
     *("invalid_file", "unknown_file", "model_not_found", "unsupported_parameter"),
     *("server_stopping", "stream_restarted"),
@@ -105,7 +105,10 @@ def status_of(error: RetinueError) -> int:
 
 
 def message_for_caller(code: str, message: str) -> str:
-    """The message, unless it tells a tenant about the installation, or a user about more than their own request."""
+    """Return an error's message, or a generic message if the current caller may not read the real message.
+
+    A tenant may not learn about the installation, and the role `user` may learn only about their own request.
+    """
     scope = scopes.current()
     if scope is None or code in _SHOWN_TO_USERS or (not scope.user and _STATUS_OF.get(code, 422) < 500):
         return message
@@ -116,11 +119,13 @@ def message_for_caller(code: str, message: str) -> str:
 
 
 def for_caller(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings, with a generic message in place of each message that the current caller may not read."""
     shown = [(found, message_for_caller(found.code, found.message)) for found in findings]
     return [found if message == found.message else Finding(found.code, message) for found, message in shown]
 
 
 def result_for_caller(result: ActionResult) -> ActionResult:
+    """Return one result of a bulk action, with its error message hidden if the current caller may not read it."""
     if (error := result.error) is None:
         return result
     shown = RunError(code=error.code, message=message_for_caller(error.code, error.message))
@@ -132,6 +137,7 @@ def errors_json(findings: Sequence[Finding]) -> str:
 
 
 def openai_error(findings: Sequence[Finding], status: int) -> dict[str, Any]:
+    """Return the findings as an error body in OpenAI's format."""
     shown = with_advice(for_caller(findings), _ADVICE)
     message = " ".join(f"{one.path}: {one.message}" if one.path else one.message for one in shown)
     kind = _OPENAI_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
@@ -139,7 +145,7 @@ def openai_error(findings: Sequence[Finding], status: int) -> dict[str, Any]:
 
 
 def error_response(scope: Scope, findings: Sequence[Finding], status: int | None = None) -> Response:
-    """In the shape of the protocol that was asked."""
+    """Return a JSON error response, in OpenAI's format for a path under `/v1` and in Retinue's format otherwise."""
     status = status or _STATUS_OF[findings[0].code]
     if section_asked(scope) != "/v1":
         return Response(errors_json(findings), status, media_type="application/json")

@@ -1,4 +1,4 @@
-"""What the API's routes share."""
+"""The paging parameters and the page type that the routes share."""
 
 from collections.abc import Callable
 from typing import Annotated, Generic, TypeVar
@@ -19,5 +19,8 @@ class Page(BaseModel, Generic[Item]):
 
 
 def page_of(items: list[Item], limit: int, key: Callable[[Item], object]) -> Page[Item]:
-    """Build a page from items that were read with `limit + 1`, where the extra one shows that there is a next."""
+    """Build a page from items that were read with `limit + 1`. An extra item shows that there is a next page.
+
+    `key` returns an item's cursor, which the client sends as `after` to get the next page.
+    """
     return Page(items=items[:limit], next=str(key(items[limit - 1])) if len(items) > limit else None)

@@ -1,4 +1,4 @@
-"""Files in requests and responses."""
+"""Reads files from requests, and sends files in responses."""
 
 from urllib.parse import quote
 
@@ -13,17 +13,24 @@ from retinue_registry.records.files import PICTURE_TYPES, UNKNOWN_TYPE, File, Fi
 
 
 def file_of(data: bytes, name: str | None, declared_type: str | None) -> File:
-    """Clients send one of these types for a file that they know nothing of. Windows gives CSV that of Excel."""
+    """Build a `File` from uploaded bytes, ignoring a declared media type that is known to be unreliable.
+
+    Clients send a generic type for a file that they cannot identify, and Windows declares CSV files as Excel files.
+    """
     is_known = declared_type not in (UNKNOWN_TYPE, "application/x-www-form-urlencoded", "application/vnd.ms-excel")
     return File(data, name, declared_type if is_known else None)
 
 
 async def store(app: App, who: Principal, files: list[File]) -> list[FileInfo]:
+    """Store files as uploads that belong to the caller, and return their ids and details."""
     return await upload(app._engine, files, who.tenant, who.name)
 
 
 async def store_from_form(request: Request, app: App, who: Principal) -> list[FileInfo]:
-    """A browser sends a field that was left empty as a file with no name."""
+    """Store the files of a multipart form as the caller's uploads.
+
+    Parts without a filename are skipped, because a browser sends such a part for a file field that was left empty.
+    """
     parts = [part for _, part in (await request.form()).multi_items() if isinstance(part, UploadFile) and part.filename]
     check_count(len(parts))
     files = [file_of(await part.read(limits.RUN_FILE_BYTES + 1), part.filename, part.content_type) for part in parts]
@@ -31,7 +38,11 @@ async def store_from_form(request: Request, app: App, who: Principal) -> list[Fi
 
 
 def as_attachment(file: File) -> Response:
-    """Any type but these could run in this origin: as a page, a script or a style."""
+    """Return a response that downloads a file.
+
+    Only pictures and PDFs keep their media type. A browser could run any other type as a page, a script or a style
+    sheet in the console's origin.
+    """
     media_type = file.media_type if file.media_type in (*PICTURE_TYPES, "application/pdf") else UNKNOWN_TYPE
     disposition = f"attachment; filename*=UTF-8''{quote(file.name, safe='')}"
     return Response(file.data, media_type=media_type, headers={"content-disposition": disposition})

@@ -1,4 +1,4 @@
-"""The console's pages that act on many runs or requests. Each asks first, and then shows its progress."""
+"""The console's pages that act on many runs or approvals. Each action is confirmed first, and shows its progress."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Literal
@@ -24,16 +24,17 @@ router = APIRouter()
 
 Verb = Literal["cancel", "resume"]
 
-_PLACE_OF_RESULTS = "<!-- results -->"
+_RESULTS_MARKER = "<!-- results -->"
 _MOST_PROGRESS_STEPS = 1000
 _MOST_REQUESTS = 100
 
 
 @router.get("/many/runs/{verb}")
 async def ask_about_runs(request: Request, app: App, who: Operator, verb: Verb) -> Response:
+    """Show how many runs match the filters, and ask for confirmation before cancelling or resuming those runs."""
     filters = typed_filters(request.query_params)
     wanted, total = build_request(RunFilter, filters), len((await _action(app, who, verb, filters)).ids)
-    # What is confirmed must not take in runs that start while the question is read.
+    # Fix the cutoff now, so that the action leaves out runs that start while the person reads the question.
     fixed = wanted.model_copy(update={"before": min(wanted.before or now(), now())})
     fields = fixed.model_dump(mode="json", exclude_defaults=True)
     return page(request, "bulk_question.html", verb=verb, total=total, filters=filters_set(wanted), fields=fields)
@@ -45,6 +46,7 @@ async def act_on_runs(request: Request, app: App, who: Operator, verb: Verb) -> 
 
 
 async def _action(app: App, who: Operator, verb: Verb, filters: Mapping[str, str]) -> BulkAction:
+    """Select the runs that match `filters`, and return a bulk action that has not yet cancelled or resumed them."""
     if verb == "cancel":
         return await cancel_many(app._engine, build_request(ManyRunsRequest, filters), who)
     return await resume_many(app._engine, build_request(ResumeManyRequest, filters), who)
@@ -54,7 +56,7 @@ async def _action(app: App, who: Operator, verb: Verb, filters: Mapping[str, str
 async def ask_about_requests(
     request: Request, app: App, _: Operator, id: Annotated[list[str] | None, Query(max_length=_MOST_REQUESTS)] = None
 ) -> Response:
-    """The inbox shows only the start of long arguments, so they are shown whole before anything is decided."""
+    """Show the selected approvals in full and ask for a decision, because the inbox shortens long arguments."""
     if not id:
         raise RetinueError("invalid_input", "No request was ticked. Go back, and tick those to decide.")
     return page(request, "bulk_requests.html", approvals=[await app.approvals.get(one) for one in dict.fromkeys(id)])
@@ -77,11 +79,12 @@ async def decide_requests(
 
 
 def _progress(request: Request, action: BulkAction, verb: str, subjects: str) -> Response:
+    """Return a streamed page that carries out a bulk action and shows the action's progress and errors."""
     total = len(action.ids)
     shown = {"verb": verb, "subjects": subjects, "total": total}
 
     async def parts() -> AsyncIterator[str]:
-        opening, _, closing = render(request, "bulk_progress.html", **shown).partition(_PLACE_OF_RESULTS)
+        opening, _, closing = render(request, "bulk_progress.html", **shown).partition(_RESULTS_MARKER)
         yield opening
         done = refused = 0
         async for result in action.results():

@@ -1,4 +1,4 @@
-"""Rendering the console's pages. Whatever a template prints is escaped, and its control characters are spelt out."""
+"""Renders the console's pages. All that a template prints is escaped, and control characters are made visible."""
 
 import json
 from collections.abc import Mapping
@@ -29,11 +29,12 @@ _LONGEST_SHOWN = 20_000
 
 
 def base_of(request: Request) -> str:
-    """The path prefix under which the browser finds the console."""
+    """Return the path prefix under which the browser finds the console."""
     return quote(str(request.scope["root_path"]), safe="/@:+")
 
 
 def href(request: Request, *segments: object, **query: object) -> str:
+    """Return the URL of a console page from its path segments and query parameters. Empty parameters are left out."""
     parts = (f"{DOT_MARK}{part}" if part in DOT_SEGMENTS else quote(str(part), safe="~") for part in segments)
     path = base_of(request) + "/" + "/".join(parts)
     given = {name: value for name, value in query.items() if value not in (None, "")}
@@ -59,18 +60,22 @@ def render(request: Request, template: str, /, **values: Any) -> str:
 
 
 async def typed_in(request: Request) -> dict[str, str]:
-    """A form's fields, with the line breaks that the person typed. A browser sends each as CR LF."""
+    """Return the text fields of a submitted form, with the browser's CR LF line breaks converted to LF."""
     return {
         name: value.replace("\r\n", "\n") for name, value in (await request.form()).items() if isinstance(value, str)
     }
 
 
 def filled_fields(request_class: type[BaseModel], typed: Mapping[str, str]) -> dict[str, Any]:
-    """Return the request's fields that were filled in, stripped. A browser also sends the fields left empty."""
+    """Return the stripped values in `typed` that are fields of `request_class` and are not blank.
+
+    Blank values are dropped because a browser also sends the fields that were left empty.
+    """
     return {name: text for name in request_class.model_fields if (text := typed.get(name, "").strip())}
 
 
 def _finalize(value: object) -> object:
+    """Make the control characters visible in any plain string that a template prints."""
     return escape_controls(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -85,6 +90,7 @@ def _as_text(value: object) -> str:
 
 
 def clipped(value: object, length: int = _LONGEST_SHOWN) -> str:
+    """Return a value as text of at most `length` characters, followed by a count of any characters that were cut."""
     text = _as_text(value)
     return text if len(text) <= length else f"{text[:length]}… ({len(text) - length:,} more characters)"
 
@@ -115,7 +121,7 @@ _TEMPLATES.globals["may_decide"] = lambda who, approval: who.may_act_as("operato
 _TEMPLATES.globals["may_change_definitions"] = lambda who: who.role == "admin" and who.tenant is None
 _TEMPLATES.tests["changed_in"] = lambda field, typed: field.is_changed(typed)
 _TEMPLATES.filters |= {
-    "as_typed": escape,  # A person's own text goes back into its field with no control character spelt out.
+    "as_typed": escape,  # Puts submitted text back into its field without rewriting control characters.
     "message": lambda error: message_for_caller(error.code, error.message),
     "text": _as_text,
     "clipped": clipped,

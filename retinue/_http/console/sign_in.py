@@ -1,4 +1,4 @@
-"""Signing in to the console with a token."""
+"""The console's routes for signing in with a token, and for signing out."""
 
 import re
 from posixpath import dirname
@@ -32,7 +32,7 @@ async def sign_in(
     if (secret := await request.app.state.authentication.sign_in(token)) is None:
         return page(request, "sign_in.html", 401, next=_own_path(next), failed=True)
     response = RedirectResponse(base_of(request) + _own_path(next), 303)
-    # Lax, so that a link in a hook's message opens signed in.
+    # The cookie is SameSite=Lax, so that a person who follows a link in a hook's message is still signed in.
     secure, path = is_https(request, app._engine.settings.console_url), base_of(request) or "/"
     response.set_cookie(COOKIE, secret, COOKIE_SECONDS, path=path, secure=secure, httponly=True, samesite="lax")
     return response
@@ -43,23 +43,27 @@ async def sign_out(request: Request) -> Response:
     await request.app.state.authentication.sign_out(request)
     response = redirect(request, "sign-in")
     if COOKIE in request.cookies:
-        for path in dict.fromkeys([base_of(request) or "/", "/"]):  # The cookie may be older than the prefix.
+        for path in dict.fromkeys([base_of(request) or "/", "/"]):  # The cookie may predate the path prefix.
             response.delete_cookie(COOKIE, path)
     return response
 
 
 def to_sign_in(request: Request) -> Response:
-    """Ask for a sign-in, and then go back to the page. A form that was sent is not sent again: its page says so."""
+    """Redirect to the sign-in page, which afterwards returns the visitor to the page that they were on.
+
+    A form that was submitted is not submitted again. The form's page shows a notice that says so.
+    """
     own = href(request, *request.scope["path"].removeprefix(request.scope["root_path"]).split("/")[1:])
     path, query = own.removeprefix(base_of(request)), request.url.query
     if request.method != "GET":
         source = urlsplit(request.headers.get("referer", ""))
         path, query = source.path.removeprefix(base_of(request)), "&".join(filter(None, [source.query, "unsent=1"]))
-        # A page that showed a refusal has the address of the form's action, which lies below the page's own.
+        # A page that showed a form's error has the URL of the form's action. The page's own URL is one level up.
         is_action = unquote(dirname(source.path)) == unquote(dirname(own)) and path.startswith(_PAGES_WITH_ACTIONS)
         path = dirname(path) if is_action else path
     return redirect(request, "sign-in", next="?".join(filter(None, [path or "/", query])))
 
 
 def _own_path(wanted: str) -> str:
+    """Return `wanted` if it is a path on this site, and otherwise `/`, so a sign-in never leads to another site."""
     return wanted if len(wanted) <= limits.REDIRECT_CHARACTERS and _OWN_PATH.fullmatch(wanted) else "/"

@@ -1,4 +1,4 @@
-"""The routes of OpenAI's protocol."""
+"""The routes that serve exposed agents and flows over OpenAI's Chat Completions protocol."""
 
 import asyncio
 from typing import Annotated, Any
@@ -21,7 +21,7 @@ from retinue_registry.sources import AgentVersion
 router = APIRouter(prefix="/v1")
 
 PING_SECONDS = 10
-_RUN_FAILED = 424  # Clients and gateways retry a 5xx, and that would run its tools again.
+_RUN_FAILED = 424  # Clients and gateways retry a 5xx, and that would run the agent's tools again.
 _CLIENT_GONE = 499
 
 
@@ -42,13 +42,14 @@ async def complete(
     idempotency_key: Annotated[str | None, Header(max_length=limits.FILTER_CHARACTERS)] = None,
     x_stainless_retry_count: Annotated[str, Header()] = "0",
 ) -> Response:
+    """Start a run for a chat completion request, and return or stream the run's answer."""
     served.require_operator()
     chat, who = await asyncio.to_thread(ChatRequest.read, await request.body()), served.who
     fields, files = await asyncio.to_thread(chat.as_start, (await _require(served, chat.model)).definition)
     _, fields["files"] = await upload_files(
         served.app._engine, None, files, who.tenant, served.user_for(fields["user"])
     )
-    if await request.is_disconnected():  # Its retry may have overtaken it.
+    if await request.is_disconnected():  # The client's retry may already have started a run.
         return Response(status_code=_CLIENT_GONE)
     run_id = await served.start(fields, key=idempotency_key or None, is_retry=x_stainless_retry_count != "0")
     reply = Reply(served, run_id, chat.model)
@@ -58,14 +59,15 @@ async def complete(
             include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
             chunks = reply.chunks(text, so_far.last_event_id, include_usage)
             return EventSourceResponse(chunks, ping=PING_SECONDS, sep="\n")
-    if (run := await _unless_client_leaves(request, reply)) is None:
+    if (run := await _wait_unless_client_leaves(request, reply)) is None:
         return Response(status_code=_CLIENT_GONE)
     if run.error:
         return JSONResponse(reply.failure(run), _RUN_FAILED, {"x-should-retry": "false"})
     return JSONResponse(await reply.completion(run))
 
 
-async def _unless_client_leaves(request: Request, reply: Reply) -> Run | None:
+async def _wait_unless_client_leaves(request: Request, reply: Reply) -> Run | None:
+    """Wait until the reply's run ends or pauses, and return the run. Return `None` if the client disconnects first."""
     waiting = asyncio.create_task(reply.served.answering(reply.run_id, reply.result()))
     leaving = asyncio.ensure_future(request.receive())
     try:
@@ -77,11 +79,13 @@ async def _unless_client_leaves(request: Request, reply: Reply) -> Run | None:
 
 
 async def _require(served: Exposed, model: str) -> AgentVersion:
+    """Return the exposed agent or flow that `model` names, or raise `model_not_found`."""
     if (found := await served.find(model)) is None:
         raise RetinueError("model_not_found", f"There is no model {shortened(model)!r} here. See GET /v1/models.")
     return found
 
 
 def _model(reference: str, found: AgentVersion) -> dict[str, Any]:
+    """Describe an agent or flow as an entry in OpenAI's list of models."""
     created = int(found.created_at.timestamp()) if found.created_at else 0
     return Model(id=reference, object="model", created=created, owned_by="retinue").to_dict()

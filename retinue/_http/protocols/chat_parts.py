@@ -1,4 +1,4 @@
-"""The parts of a chat message: text, or a file in one of the protocol's three forms."""
+"""Parses the parts of a chat message. A part is text, or a file sent as a picture, as audio or as a document."""
 
 import base64
 import mimetypes
@@ -28,7 +28,7 @@ class _Document(BaseModel):
 
 class Part(BaseModel):
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
-    # JavaScript cuts a long text in the middle of an emoji.
+    # A JavaScript client may cut a long text in the middle of an emoji, which leaves half a surrogate pair.
     text: Annotated[str | None, BeforeValidator(lambda one: well_formed(one) if isinstance(one, str) else one)] = None
     refusal: str | None = None
     image_url: Annotated[_Image | None, BeforeValidator(lambda one: {"url": one} if isinstance(one, str) else one)] = (
@@ -41,7 +41,7 @@ class Part(BaseModel):
 
     @property
     def attached(self) -> File | str | None:
-        """Its file, or the id of an upload."""
+        """Return the part's file or the id of the upload that the part refers to, or `None` for a text part."""
         return self._attached
 
     @model_validator(mode="after")
@@ -50,7 +50,7 @@ class Part(BaseModel):
             raise ValueError(f"A part of this type needs the field `{self.type}`.")
         if self.image_url:
             if not self.image_url.url.startswith("data:"):
-                raise ValueError("No address is fetched here. Send the picture itself, as a data: URL.")
+                raise ValueError("Retinue does not fetch URLs. Send the picture itself, as a data: URL.")
             self._attached = _decoded(self.image_url.url, None)
         elif self.input_audio:
             self._attached = _decoded(self.input_audio.data, f"audio.{self.input_audio.format}")
@@ -60,13 +60,13 @@ class Part(BaseModel):
 
 
 def _decoded(text: str, name: str | None) -> File:
-    """The text is Base64, alone or in a data: URL."""
+    """Decode a file from Base64 text, which may be wrapped in a `data:` URL."""
     head, _, encoded = text.removeprefix("data:").rpartition(",")
     media_type = head.partition(";")[0] or None
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
-        raise ValueError("Its data must be in Base64.") from None
+        raise ValueError("The file's data must be in Base64.") from None
     file = file_of(data, name or f"file{mimetypes.guess_extension(media_type or '') or ''}", media_type)
-    hash(file)  # The digest of a large file is worked out here, off the event loop.
+    hash(file)  # Compute the file's digest now, while this code is running off the event loop.
     return file

@@ -1,4 +1,4 @@
-"""A run, as a chat completion or as the chunks of one."""
+"""Presents a run as a chat completion, or as the chunks of a streamed chat completion."""
 
 import asyncio
 import json
@@ -23,12 +23,15 @@ from retinue_registry.records.runs import Run
 
 @dataclass(frozen=True)
 class Reply:
+    """Builds the response to one chat completion request from the run that the request started."""
+
     served: Exposed
     run_id: str
     model: str
     created: int = field(default_factory=lambda: int(time.time()))
 
     async def result(self) -> Run:
+        """Wait until the run ends or pauses for an approval, and return the run."""
         return await self.served.app.runs.get(self.run_id).result(until="paused")
 
     async def completion(self, run: Run) -> dict[str, Any]:
@@ -38,18 +41,23 @@ class Reply:
         return {**whole.to_dict(), "retinue": id_and_status(run)}
 
     def failure(self, run: Run) -> dict[str, Any]:
+        """Return the error body, in OpenAI's format, for a run that ended with an error."""
         error = {"message": self.served.words_for(run), "type": "run_error", "param": None}
         return {"error": {**error, "code": run.error and run.error.code}, "retinue": id_and_status(run)}
 
     async def stream_text(self) -> StreamText:
-        """Return the buffer for this run's text, which holds back as much as may still be withdrawn."""
+        """Return a buffer for the run's streamed text, set to hold back text that may not be part of the answer."""
         run = await reading.run_row(self.served.app._engine, self.run_id)
         definition = await reading.definition_of(self.served.app._engine, run)
         if definition.kind == "flow" or run.output_schema is not None or definition.output_schema is not None:
-            return StreamText(limits.REPLY_BYTES)  # JSON is checked first, and may be unwrapped or asked for again.
+            return StreamText(limits.REPLY_BYTES)  # Hold back all JSON, because validation may change or reject it.
         return StreamText(PREAMBLE_CHARACTERS if definition.tools or definition.callable_agents else 0)
 
     async def chunks(self, text: StreamText, known: int, include_usage: bool) -> AsyncGenerator[str]:
+        """Yield the data of each server-sent event of a streamed reply.
+
+        `known` is the id of the run's last event at the time when the request arrived.
+        """
         usage: dict[str, Any] = {"usage": None} if include_usage else {}
         pieces = asyncio.Queue[str | None]()
         following = detach(self.served.answering(self.run_id, self._follow(text, known, pieces.put_nowait)))
@@ -72,7 +80,10 @@ class Reply:
         yield "[DONE]"
 
     async def _follow(self, text: StreamText, known: int, send: Callable[[str], None]) -> Run:
-        """Events up to the id `known` were there before, and may have been taken back since."""
+        """Pass the run's text to `send` piece by piece, and return the run when it ends or pauses.
+
+        Nothing is sent before the event with the id `known`, because a later event may have reset the earlier text.
+        """
         async for event in self.served.app.runs.get(self.run_id).events():
             if event.kind == "approval.requested":
                 text.leave_turn()
@@ -104,6 +115,7 @@ class Reply:
         return json.dumps(chunk.to_dict())
 
     def _usage(self, run: Run) -> CompletionUsage | None:
+        """Return the token usage of the run's whole tree, or `None` for the role `user`, who may not see usage."""
         if self.served.who.role == "user":
             return None
         read, written = run.tree_usage.input_tokens, run.tree_usage.output_tokens

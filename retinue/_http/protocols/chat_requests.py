@@ -1,7 +1,7 @@
-"""A request for a chat completion, as the start of a run.
+"""Turns a chat completion request into the fields that start a run.
 
-OpenAI's own types for requests are `TypedDict`s, which refuse much of what front ends send. Fields that are not named
-here, such as sampling settings, are the definition's to decide.
+OpenAI's own request types are `TypedDict`s, which refuse much of what front ends send. Fields that are not declared
+here, such as sampling settings, are ignored, because the agent's definition decides them.
 """
 
 import json
@@ -43,10 +43,12 @@ class _Message(BaseModel):
 
     @property
     def is_a_reply(self) -> bool:
+        """Return whether the message is a tool result, or an assistant message that is not empty."""
         has_text = any(part.text for part in self.content)
         return self.role == "tool" or (self.role == "assistant" and bool(has_text or self.tool_calls))
 
     def as_entry(self, kept_files: list[File | str]) -> dict[str, Any]:
+        """Convert the message to an entry of a run's history. A file that is not in `kept_files` becomes a note."""
         texts = [_text_of(part, kept_files) for part in self.content]
         calls = [
             {"id": one.id, "name": one.function.name, "args": one.function.arguments} for one in self.tool_calls or ()
@@ -56,6 +58,7 @@ class _Message(BaseModel):
 
 
 def _text_of(part: Part, kept_files: list[File | str]) -> str | None:
+    """Return the text that represents a message part: its own text, its file's handle, or a note for a dropped file."""
     if part.attached is None:
         return part.text or part.refusal
     if part.attached not in kept_files:
@@ -96,6 +99,7 @@ class ChatRequest(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> "ChatRequest":
+        """Parse a request's JSON body, and refuse any parameter that a run cannot honour."""
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -106,7 +110,7 @@ class ChatRequest(BaseModel):
         return request
 
     def as_start(self, definition: Definition) -> tuple[dict[str, Any], list[File | str]]:
-        """The fields of a start, and its files. A flow gets only the last message."""
+        """Return the fields of a `StartRequest`, and the files to attach. A flow gets only the last message."""
         question, is_flow = self._question, definition.kind == "flow"
         earlier = [] if is_flow else [one for one in self.messages if one is not question]
         newest = (part.attached for one in [question, *earlier[::-1]] for part in one.content if part.attached)
@@ -126,11 +130,15 @@ class ChatRequest(BaseModel):
 
     @property
     def _question(self) -> _Message:
-        """Some front ends put a system message last, or an empty one for the answer."""
+        """Return the message that becomes the run's input.
+
+        Some front ends end the list with a system message or an empty assistant message, so such messages are skipped.
+        """
         said = (one for one in reversed(self.messages) if one.role == "user" or one.is_a_reply)
         return next(said, self.messages[0])
 
     def _schema_for(self, definition: Definition) -> dict[str, Any] | None:
+        """Return the output schema that `response_format` asks for, or `None` to keep the definition's own schema."""
         if (wanted := self.response_format) is None or wanted.type == "text":
             return None
         if definition.kind == "flow":
@@ -141,6 +149,7 @@ class ChatRequest(BaseModel):
         return None if (definition.output_schema or {}).get("type") == "object" else {"type": "object"}
 
     def _unsupported(self) -> Iterator[tuple[str, str]]:
+        """Yield the name of each parameter that a run cannot honour, with a message that says why."""
         own_tools = "An agent calls its own tools, and cannot call yours. Leave this out."
         if self.tools and self.tool_choice != "none":
             yield "tools", own_tools
@@ -161,6 +170,7 @@ class ChatRequest(BaseModel):
 
 
 def _flow_input(text: str) -> Any:
+    """Return `text` parsed as JSON if it is an object or an array, and otherwise return `text` unchanged."""
     with suppress(ValueError):
         if isinstance(value := json_values.loads(text), dict | list):
             return value

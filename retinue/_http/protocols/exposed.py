@@ -1,4 +1,4 @@
-"""What both protocols share: which names a caller is served, starting their runs, and wording how those stand."""
+"""Finds exposed agents and flows, starts their runs and describes the results, for MCP and OpenAI's protocol."""
 
 import asyncio
 from collections.abc import Coroutine, Sequence
@@ -32,22 +32,23 @@ _KEY_IN_USE = "This Idempotency-Key was sent with another request before. Send a
 
 @dataclass(frozen=True)
 class Exposed:
-    """The exposed agents and flows, as one caller reaches them."""
+    """Gives one caller access to the exposed agents and flows that this caller may use."""
 
     app: App
     who: Principal
     names: Sequence[str]
     stopping: asyncio.Event
-    """This is set when the server is about to stop."""
+    """The server sets this event when it is about to stop."""
 
     @property
     def references(self) -> list[str]:
-        """A user's may be pinned."""
+        """Return the exposed names that the caller may use. For the role `user`, an entry may be `name@version`."""
         if self.who.role != "user":
             return list(self.names)
         return [one for one in self.who.agents if split_reference(one)[0] in self.names]
 
     async def find(self, reference: str) -> AgentVersion | None:
+        """Return the agent or flow that `reference` names, or `None` if it is unknown or not exposed to the caller."""
         if (reference if self.who.role == "user" else split_reference(reference)[0]) not in self.references:
             return None
         try:
@@ -57,19 +58,26 @@ class Exposed:
         return await self.app._engine.registry.catalog.find(wanted)
 
     async def all(self) -> dict[str, AgentVersion]:
-        """By reference. A name that nothing has yet is left out."""
+        """Return the agents and flows that the caller may use, by reference. Names with no definition are left out."""
         return {one: found for one in self.references if (found := await self.find(one))}
 
     def require_operator(self) -> None:
+        """Raise `forbidden` if the caller is a viewer. Every other role may start and cancel runs."""
         if self.who.role == "viewer":
-            raise RetinueError("forbidden", f"{self.who.name} has the role viewer, and this needs operator.")
+            raise RetinueError("forbidden", f"{self.who.name} has the role viewer, and this needs the role operator.")
 
     def user_for(self, asked: str | None) -> str:
-        """For whom a run is. The role `user` runs only as itself, whatever its front end sends."""
+        """Return the user on whose behalf a new run acts: `asked` if it is given, and otherwise the caller.
+
+        A caller with the role `user` always runs under their own name, whatever their front end sends.
+        """
         return self.who.name if self.who.role == "user" else asked or self.who.name
 
     async def start(self, fields: dict[str, Any], *, key: str | None = None, is_retry: bool = False) -> str:
-        """Start a run, or find the one that this request repeats. With a `key`, that alone decides."""
+        """Start a run and return its id. If the request repeats an earlier request, return the earlier run's id.
+
+        If an idempotency `key` is given, only the key decides whether the request is a repeat.
+        """
         self.require_operator()
         who, engine = self.who, self.app._engine
         owner = {"tenant": who.tenant, "user": self.user_for(fields.get("user"))}
@@ -85,7 +93,8 @@ class Exposed:
 
         try:
             run, budget = await asyncio.shield(recording)
-            # A worker will start a recorded run. Without a key, an error would only invite a second run.
+            # If the launch fails, a worker starts the stored run later. Without a key, reporting the error would
+            # only make the client start a second run.
             with nullcontext() if key else suppress(RetinueError):
                 await launch(engine, run, budget)
         except RetinueError as error:
@@ -96,13 +105,16 @@ class Exposed:
         return run.id
 
     async def answering(self, run_id: str, work: Coroutine[Any, Any, T]) -> T:
-        """Do the work that answers a request. If it is cut short, the next equal request gets this run."""
+        """Await `work`, which produces the answer to a request, and return its result.
+
+        If `work` fails or is cancelled, or the server stops, the run is marked as unanswered.
+        """
         working, stopping = detach(work), detach(self.stopping.wait())
         try:
             await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
             if not working.done():
                 raise RetinueError(
-                    "server_stopping", f"This server is stopping. Repeat the request: '{run_id}' goes on."
+                    "server_stopping", f"This server is stopping. Repeat the request: the run '{run_id}' continues."
                 )
             return working.result()
         except BaseException:
@@ -113,19 +125,21 @@ class Exposed:
             stopping.cancel()
 
     async def mark_unanswered(self, run_id: str) -> None:
-        with logging_failure("Noting that a client has gone"):
+        """Record that the client never got the run's answer, so that the next identical request reuses the run."""
+        with logging_failure("Recording that a client has disconnected"):
             await mark_unanswered(self.app._engine, run_id)
 
     async def run(self, run_id: str) -> Run:
-        """A root of an exposed name, without its callees."""
+        """Return a root run without its children. The run must be of an agent or flow that is exposed to the caller."""
         names = [split_reference(one)[0] for one in self.references]
         return await reading.root_without_callees(self.app._engine, run_id, names)
 
     def error_of(self, run: Run) -> RunError | None:
+        """Return the run's error, if it has any. The role `user` gets a generic message instead of the real message."""
         return without_message(run.error) if self.who.role == "user" else run.error
 
     def words_for(self, run: Run) -> str:
-        """The answer; or else a line that says why there is none."""
+        """Return the run's answer as text, or a sentence that says why the run has no answer."""
         if error := self.error_of(run):
             return f"The run '{run.id}' ended as {run.status.value}. What its tools did stays done. {error.message}"
         if run.status is RunStatus.AWAITING_APPROVAL:

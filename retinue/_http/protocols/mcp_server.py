@@ -1,4 +1,4 @@
-"""The MCP server. Each request gets one of its own, so no session ties a client to one process."""
+"""Serves exposed agents and flows over MCP. Each request gets its own server, so no client is tied to one process."""
 
 import asyncio
 import time
@@ -46,6 +46,8 @@ async def mcp(served: Served) -> Response:
 
 
 class _Exchange(Response):
+    """A response that hands one HTTP request to a new, stateless MCP server."""
+
     def __init__(self, served: Exposed) -> None:
         super().__init__()
         self._served = served
@@ -74,6 +76,7 @@ class _Exchange(Response):
             return CallToolResult(content=[TextContent(text=_words_for(error))], is_error=True)
 
     async def _start(self, context: Context, tool: str, arguments: dict[str, Any]) -> CallToolResult:
+        """Start a run of the agent or flow behind an MCP tool. Return its answer, or its id if it takes too long."""
         served = self._served
         name = next((one for one in served.references if tool_name_for_model(split_reference(one)[0]) == tool), None)
         if name is None or (found := await served.find(name)) is None:
@@ -105,7 +108,7 @@ class _Exchange(Response):
         return self._report(await self._wait(context, run.id, _PROGRESS_SECONDS))
 
     async def _wait(self, context: Context, run_id: str, seconds: float) -> Run:
-        """The run once it has ended, or as it stands after this time."""
+        """Wait up to `seconds` for a run to end, sending progress notifications, and return the run's latest state."""
         ending, until = asyncio.create_task(self._served.app.runs.get(run_id).result()), time.monotonic() + seconds
         try:
             progress = f"The run '{run_id}' has not ended."
@@ -121,6 +124,7 @@ class _Exchange(Response):
             ending.cancel()
 
     def _report(self, run: Run) -> CallToolResult:
+        """Return a run's status, output and error as the result of an MCP tool call."""
         error = self._served.error_of(run)
         data = {**id_and_status(run), "output": run.output, "error": error and error.model_dump(mode="json")}
         data |= {"resumed_as": run.resumed_as} if run.resumed_as else {}
@@ -128,6 +132,7 @@ class _Exchange(Response):
 
 
 def _words_for(error: RetinueError) -> str:
+    """Return an error as one line of text, without the messages that the caller may not read."""
     return " ".join(
         f"{one.path}{': ' * bool(one.path)}{one.message} ({one.code})" for one in for_caller(error.findings)
     )

@@ -11,7 +11,7 @@ from retinue_registry.common import limits
 from retinue_registry.common.names import tool_name_for_model
 from retinue_registry.definitions.flows import Definition
 
-WAIT_SECONDS = 45  # Clients give up on a call after about 60.
+WAIT_SECONDS = 45  # Clients give up on a call after about 60 seconds.
 
 _UNFINISHED = {
     "type": "object",
@@ -58,6 +58,7 @@ FOR_RUNS = [
 
 
 def tool_for(definition: Definition) -> Tool:
+    """Describe an agent or flow as an MCP tool."""
     schema = definition.output_schema if definition.kind == "agent" else None
     return Tool(
         name=tool_name_for_model(definition.name),
@@ -69,14 +70,20 @@ def tool_for(definition: Definition) -> Tool:
 
 
 def structured(definition: Definition, output: Any) -> dict[str, Any] | None:
-    """MCP wants an object, so any other value goes under `result`."""
+    """Return a run's output as the structured content of an MCP result, or `None` if the output is not structured.
+
+    MCP requires an object, so the output of an agent whose schema has another type goes under the key `result`.
+    """
     if definition.kind == "agent" and definition.output_schema is not None:
         return output if definition.output_schema.get("type") == "object" else {"result": output}
     return output if isinstance(output, dict) else None
 
 
 def _result_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A client checks every result against it, and so also that of a call which has not ended."""
+    """Return an MCP tool's output schema, which allows either the agent's output or the id of an unfinished run.
+
+    A client validates every result against this schema, including the result of a call whose run has not ended.
+    """
     own = {key: value for key, value in schema.items() if key not in ("$schema", "$id")}
     if schema.get("type") == "object":
         answer = _moved(own, "#/anyOf/0")
@@ -86,12 +93,12 @@ def _result_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {**dialect, "type": "object", "anyOf": [answer, _UNFINISHED]}
 
 
-def _moved(value: Any, place: str) -> Any:
-    """A schema whose `$ref`s still find their targets when it stands at this place in another."""
+def _moved(value: Any, pointer: str) -> Any:
+    """Return a copy of a schema whose local `$ref`s still resolve when it is nested at `pointer` in another schema."""
     if isinstance(value, list | tuple):
-        return [_moved(item, place) for item in value]
+        return [_moved(item, pointer) for item in value]
     if not isinstance(value, Mapping):
         return value
-    moved = {key: _moved(item, place) for key, item in value.items()}
+    moved = {key: _moved(item, pointer) for key, item in value.items()}
     is_pointer = isinstance(target := moved.get("$ref"), str) and f"{target}/".startswith("#/")
-    return {**moved, "$ref": f"{place}{moved['$ref'][1:]}"} if is_pointer else moved
+    return {**moved, "$ref": f"{pointer}{moved['$ref'][1:]}"} if is_pointer else moved

@@ -1,4 +1,4 @@
-"""The page of one request. It is one form, so that whatever button is pressed, all that was typed is seen."""
+"""The console's page for one approval. The page is a single form, so every button submits everything that was typed."""
 
 import asyncio
 from collections.abc import Mapping
@@ -43,6 +43,7 @@ async def decide(request: Request, app: App, who: Operator, id: str) -> Response
 
 
 async def _decide(app: App, approval: Approval, who: Principal, typed: Mapping[str, str]) -> None:
+    """Approve or reject an approval as the submitted form says, with any edited arguments or typed answer."""
     reason = typed.get("reason", "").strip() or None
     if typed.get("action") == "reject":
         await approvals.decide(app._engine, approval.id, parse(RejectRequest, {"reason": reason}), who)
@@ -69,12 +70,13 @@ async def _page(
     files = await app.runs.get(approval.run_id).files(handles) if handles else []
     form = await asyncio.to_thread(_form_of, approval)
     problems = error.problems if isinstance(error, InvalidValue) and form else ()
-    beside = [(form.place(problem, typed), problem) for problem in problems if form]
+    beside = [(form.field_name_for(problem, typed), problem) for problem in problems if form]
     shown = {"approval": approval, "form": form, "typed": typed, "error": error, "beside": beside}
     return page(request, "approval.html", status_of(error) if error else 200, **shown, files=files)
 
 
 def _form_of(approval: Approval) -> SchemaForm | None:
+    """Return the form for an approval's answer or tool arguments, or `None` if there is nothing that can be edited."""
     if approval.answer_schema is not None:
         return SchemaForm("answer", approval.answer_schema)
     is_editable = approval.args and len(json_values.dumps(approval.args)) <= _LONGEST_EDITABLE

@@ -1,4 +1,4 @@
-"""The console's inbox, and the standing rules."""
+"""The console's pages for the inbox of approvals, and for standing rules."""
 
 from typing import Any, Literal
 
@@ -37,7 +37,7 @@ async def inbox(
     wanted = build_request(ApprovalFilter, {"status": status, "groups": groups, **names})
     found = await list_approvals(app._engine, wanted, order, after, _PAGE_SIZE + 1)
     chosen = {"status": status, "whose": whose, "sort": sort, **names}
-    if after and not found:  # All on this page were decided meanwhile, but others may wait on the first.
+    if after and not found:  # This page's approvals have all been decided, but the first page may have more.
         return redirect(request, **chosen)
     count = await count_approvals(app._engine, wanted) if is_pending else None
     for_anyone = wanted.model_copy(update={"groups": None})

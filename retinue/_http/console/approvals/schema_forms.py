@@ -1,4 +1,4 @@
-"""Forms made from a JSON Schema. A field that was not changed keeps its value exactly, whatever a browser sends."""
+"""Builds HTML forms from a JSON Schema. An unchanged field keeps its exact value, whatever the browser sends."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from retinue_registry.common.schema_dialects import referred_to
 Kind = Literal["text", "number", "choice", "list", "json"]
 
 NOTHING: Any = object()
-"""The value of a field that has none, which is not the same as null."""
+"""Marks a field that has no value, which is different from a field whose value is null."""
 
 _MOST_FIELDS = 100
 _DEEPEST = 3
@@ -41,6 +41,7 @@ class Field:
 
     @property
     def initial(self) -> str:
+        """Return the text that the field shows before anyone edits it."""
         if self.value is NOTHING or (self.value is None and self.kind != "json"):
             return ""
         if self.kind in ("text", "list"):
@@ -49,7 +50,7 @@ class Field:
 
     @property
     def options(self) -> list[tuple[str, Any]]:
-        """What each choice sends, and what it shows."""
+        """Return the options of a choice field, as pairs of the text that is submitted and the value that is shown."""
         shown = {json.dumps(choice): choice for choice in self.choices if choice is not None}
         shown |= {key: words for key, words in (("true", "Yes"), ("false", "No")) if key in shown}
         blank = [("", "")] if self.nullable or not (self.initial and self.required) else []
@@ -59,7 +60,10 @@ class Field:
         return typed.get(self.name, self.initial) != self.initial
 
     def parse(self, text: str) -> Any:
-        """The value that the text stands for, or `NOTHING`. Raises `ValueError`, with words for the person."""
+        """Convert submitted text to the field's value, or to `NOTHING` if an optional field was left blank.
+
+        Raises `ValueError` with a message for the person who filled in the form.
+        """
         if not text.strip() and not self.required:
             return NOTHING
         if self.kind == "list":
@@ -83,7 +87,7 @@ class Field:
 
 
 class SchemaForm:
-    """A field for each part of a value and, for an object, also the `whole` as JSON."""
+    """A form for editing a JSON value. `parts` has a field for each property, and `whole` edits the entire value."""
 
     def __init__(self, name: str, schema: Mapping[str, Any], value: Any = NOTHING) -> None:
         self._name, self._root = name, dict(schema)
@@ -93,7 +97,7 @@ class SchemaForm:
         self.parts = parts if has_parts else []
 
     def read(self, typed: Mapping[str, str]) -> Any:
-        """The value as it was typed. Raises `InvalidValue`."""
+        """Return the form's value with the submitted changes applied, or raise `InvalidValue` if a field is invalid."""
         fields = self.parts or [self.whole]
         if self.parts and self.whole.is_changed(typed):
             if any(field.is_changed(typed) for field in self.parts):
@@ -113,13 +117,14 @@ class SchemaForm:
             raise InvalidValue("invalid_input", in_one_line(problems), problems)
         return holder.get("", {})
 
-    def place(self, problem: Problem, typed: Mapping[str, str]) -> str:
-        """The name of the field that a problem belongs beside."""
+    def field_name_for(self, problem: Problem, typed: Mapping[str, str]) -> str:
+        """Return the name of the field beside which a validation problem should be shown."""
         parts = [] if self.whole.is_changed(typed) else self.parts
         owners = (one for one in parts if f"{problem.path}.".startswith((f"{one.label}.", f"{one.label}[")))
         return next(owners, self.whole).name
 
     def _fields(self, path: tuple[str, ...], given: Any, value: Any, required: bool) -> Iterator[Field]:
+        """Yield the fields for the value at `path`, whose schema is `given`. An object gets a field per property."""
         schema, nullable = self._resolved(given)
         properties = schema.get("properties")
         is_object = isinstance(value, dict) or (value is NOTHING and required)
@@ -143,6 +148,7 @@ class SchemaForm:
         return " ".join(filter(None, parts))
 
     def _kind(self, schema: Mapping[str, Any], value: Any) -> Kind:
+        """Choose the kind of input that can show and edit `value` without changing it."""
         declared = schema.get("type") if value is NOTHING or value is None else None
         if declared == "string" or _is_plain(value):
             return "text"
@@ -156,7 +162,7 @@ class SchemaForm:
         return "list" if declared == "array" or is_lines else "json"
 
     def _resolved(self, given: Any) -> tuple[dict[str, Any], bool]:
-        """A schema with its references followed, and whether it also allows null."""
+        """Return a schema with its `$ref`s and single-member unions resolved, and whether the schema allows null."""
         schema, nullable = dict(given) if isinstance(given, Mapping) else {}, False
         for _ in range(_MOST_REFERENCES):
             if isinstance(reference := schema.pop("$ref", None), str):
@@ -179,7 +185,7 @@ _FORMAT_HINTS = {"date": "Such as 2026-03-31", "date-time": "Such as 2026-03-31T
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a text field would show and keep the value. JSON spells out what it would not."""
+    """Return whether a value is a string that a text field can show unchanged. Other strings are edited as JSON."""
     return isinstance(value, str) and escape_controls(value) == value
 
 
@@ -188,6 +194,7 @@ def _part(value: Any, key: str) -> Any:
 
 
 def _put(holder: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+    """Set the value at `path` in nested dictionaries, or remove the key if the value is `NOTHING`."""
     for key in path[:-1]:
         holder = holder.setdefault(key, {})
     if value is NOTHING:

@@ -45,7 +45,7 @@ async def list_agents(request: Request, app: App, _: Viewer, after: str | None =
 
 @router.post("/agents")
 async def create(request: Request, app: App, who: Admin) -> Response:
-    """Save a first agent, or the project's files, for someone who has only just started `retinue dev`."""
+    """Save a first agent from the form, or apply the project's `agents` folder, for a new user of `retinue dev`."""
     typed = await typed_in(request)
     try:
         if "from_project" in typed and (folder := await asyncio.to_thread(_project_folder, request)):
@@ -82,7 +82,10 @@ async def _list_page(
 
 
 def _project_folder(request: Request) -> Path | None:
-    """A server's files are offered only where there is no authentication, so to the developer at this machine."""
+    """Return the project's `agents` folder, or `None` if the folder is missing or authentication is set up.
+
+    Without authentication only the developer at this machine is served, so the server's files are safe to use.
+    """
     if request.app.state.authentication.access.is_set_up:
         return None
     return folder if (folder := find_project().root / "agents").is_dir() else None
@@ -103,6 +106,7 @@ async def show(
 
 @router.post("/agents/{name}/try")
 async def try_out(request: Request, app: App, who: Operator, name: str) -> Response:
+    """Start a run of an agent or flow from the form on its page, and redirect to the new run."""
     typed, is_flow = await typed_in(request), await _kind_of(app._engine.registry, name) == "flow"
     fields: dict[str, Any] = {
         "name": "@".join(filter(None, [name, typed.get("version")])),

@@ -1,4 +1,7 @@
-"""A picture of calls, from left to right. A layered layout places the boxes, and gives each long line a lane."""
+"""Lays out a left-to-right diagram of which agents and flows call each other.
+
+A layered layout positions the boxes. A line that crosses a column gets a lane, which is a gap between the boxes.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from retinue_registry.versioning.call_graph import Call
 WIDTH, HEIGHT = 176, 52
 _GAP, _SPACING, _MARGIN = 120, 18, 12
 _ROW = HEIGHT + _SPACING
-_LANE_SHARE = 0.1  # The room that a lane takes, as a share of a box's.
+_LANE_SHARE = 0.1  # The height of a lane, as a share of the height of a box.
 _MOST_NODES = 80
 _MOST_EDGES = 200
 
@@ -22,7 +25,7 @@ _MOST_EDGES = 200
 class Node:
     agent: AgentVersion
     is_old: bool
-    """Whether it is a version that is not the current one."""
+    """True if the box shows a version that is not the current version."""
 
     x: int
     y: int
@@ -47,9 +50,15 @@ class Graph:
 
 
 def lay_out(all_calls: Sequence[Call], old_roots: Sequence[AgentVersion] = ()) -> Graph:
+    """Position a box for each agent and a line for each call, leaving out the calls that exceed the size limits.
+
+    `old_roots` are versions to mark as not current, in addition to the outdated versions that the calls pin.
+    """
     calls = _first_that_fit(all_calls)
     agents = {str(agent): agent for call in calls for agent in (call.caller, call.callee)}
-    corners, lanes = _place(list(agents), list(dict.fromkeys((str(call.caller), str(call.callee)) for call in calls)))
+    corners, lanes = _position_boxes(
+        list(agents), list(dict.fromkeys((str(call.caller), str(call.callee)) for call in calls))
+    )
     old = {str(call.callee) for call in all_calls if call.is_behind} | set(map(str, old_roots))
     nodes = [Node(agent, key in old, *corners[key]) for key, agent in agents.items()]
     width = max((node.x for node in nodes), default=0) + WIDTH + _MARGIN
@@ -60,6 +69,7 @@ def lay_out(all_calls: Sequence[Call], old_roots: Sequence[AgentVersion] = ()) -
 
 
 def _first_that_fit(calls: Sequence[Call]) -> list[Call]:
+    """Return the first calls that fit the limits on boxes and lines. An agent's calls to itself are left out."""
     kept, keys = list[Call](), set[str]()
     for call in calls:
         ends = {str(call.caller), str(call.callee)}
@@ -73,9 +83,9 @@ Point = tuple[int, int]
 Link = tuple[str, str]
 
 
-def _place(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[Link, list[Point]]]:
+def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[Link, list[Point]]]:
     """Return each box's top left corner, and the left end of each lane that a link takes through a column."""
-    # The library numbers texts by their hashes, which differ between processes. Numbers give a stable picture.
+    # The library orders strings by their hashes, which differ between processes. Numbers give a stable picture.
     numbers = {key: number for number, key in enumerate(keys)}
     edges = [(numbers[caller], numbers[callee]) for caller, callee in links]
     corners, lanes, top = dict[str, Point](), dict[Link, list[Point]](), _MARGIN
@@ -100,7 +110,10 @@ def _place(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[L
 
 
 def _route(calls: list[Call], corners: dict[str, Point], lanes: dict[Link, list[Point]]) -> list[Edge]:
-    """Lines bend only between columns. Those that share a box meet it at different heights, so that none merge."""
+    """Return a line, as an SVG path, for each call.
+
+    Lines bend only between columns. Lines that share a box meet it at different heights, so that they do not merge.
+    """
     links = [(str(call.caller), str(call.callee)) for call in calls]
     heights = [[corners[link[0]][1], *(y for _, y in lanes.get(link, [])), corners[link[1]][1]] for link in links]
     starts = _ports([(link[0], ys[1]) for link, ys in zip(links, heights, strict=True)], corners)
@@ -119,11 +132,14 @@ def _route(calls: list[Call], corners: dict[str, Point], lanes: dict[Link, list[
 
 
 def _ports(ends: list[tuple[str, int]], corners: dict[str, Point]) -> list[Point]:
-    """For each line, given as its box and the height that it heads for: the box's x, and the line's own y there."""
+    """Return the point at which each line meets its box, spreading a box's lines evenly over the box's height.
+
+    Each entry of `ends` is the key of a box and the y that the line heads for. A point's x is the box's left edge.
+    """
     by_box, ports = defaultdict(list), dict[int, Point]()
     for at, (key, heading) in enumerate(ends):
         by_box[key].append((heading, at))
     for key, lines in by_box.items():
         x, y = corners[key]
-        ports |= {at: (x, y + HEIGHT * (place + 1) // (len(lines) + 1)) for place, (_, at) in enumerate(sorted(lines))}
+        ports |= {at: (x, y + HEIGHT * (rank + 1) // (len(lines) + 1)) for rank, (_, at) in enumerate(sorted(lines))}
     return [ports[at] for at in range(len(ends))]

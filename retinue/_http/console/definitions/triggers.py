@@ -104,7 +104,7 @@ async def _events_page(
         status_of(error) if error else 200,
         found=page_of(found, _PAGE_SIZE, lambda wait: wait.id),
         typed=typed,
-        event_id=secrets.token_hex(8),  # So that a form which is sent twice sends one event.
+        event_id=secrets.token_hex(8),  # With this id, submitting the form twice sends only one event.
         woke=woke,
         error=error,
     )

@@ -21,7 +21,7 @@ from retinue_registry.records.trials import ComparedCase, EvalRequest
 router = APIRouter()
 
 Pieces = list[tuple[str, bool]]
-"""A text's pieces, each with whether the other text lacks it."""
+"""The pieces of one of two compared texts. Each piece has a flag that is true if the other text lacks the piece."""
 
 _PAGE_SIZE = 20
 _LONGEST_COMPARED = 5000
@@ -75,7 +75,7 @@ async def _list_page(
 
 
 def _side_by_side(case: ComparedCase) -> tuple[Pieces, Pieces]:
-    """The recorded answer and the new one, compared word by word."""
+    """Compare a case's recorded answer with its new answer word by word, and return the pieces of both answers."""
     texts = ("" if one is None else clipped(one, _LONGEST_COMPARED) for one in (case.baseline_output, case.output))
     old, new = (re.findall(r"\w+\s*|\W", text) for text in texts)
     blocks, is_marked = difflib.SequenceMatcher(None, old, new).get_opcodes(), bool(old and new)

@@ -98,7 +98,11 @@ async def _rollout_of(app: App, label: str) -> Rollout | None:
 
 
 def _bad_shares(checkpoints: Sequence[Checkpoint]) -> tuple[float, dict[str, str]]:
-    """The highest share, and each side's line in a square of 100: its share of bad units, as units have ended."""
+    """Return the top of the y axis and the SVG points of each line, for the chart of a rollout's bad outcomes.
+
+    The chart is 100 by 100, with one line for the current versions and one for the label. x is the number of runs or
+    conversations that have ended, and y is the share of them that went badly.
+    """
     counts = [(one.current[0] + one.label[0], {"current": one.current, "label": one.label}) for one in checkpoints]
     shares = [(ended, side, bad / units) for ended, sides in counts for side, (units, bad) in sides.items() if units]
     highest, total = max([0.1, *(share for *_, share in shares)]), max([1, *(ended for ended, _ in counts)])

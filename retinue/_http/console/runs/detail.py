@@ -1,4 +1,4 @@
-"""The page of one run: following, cancelling, resuming and answering it."""
+"""The console's page for one run, and the routes that cancel, resume, score and reply to the run."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -62,7 +62,7 @@ async def score(request: Request, app: App, who: Operator, id: str, new: Annotat
 
 @router.post("/runs/{id:path}/reply")
 async def reply(request: Request, app: App, who: Operator, id: str) -> Response:
-    """Go on with the run's conversation, for the same user, and on the same version if that was chosen."""
+    """Start the next run of a run's conversation, for the same user. If the run's version was pinned, keep the pin."""
     typed, run = await typed_in(request), await app.runs.get(id).show(most_items=1)
     fields = run.model_dump(include={"tenant", "user", "metadata", "conversation"})
     fields["label"] = run.label if typed.get("keeps_label") else None
@@ -119,7 +119,7 @@ async def _page(
 
 
 async def _step_names(app: App, run: Run) -> list[str]:
-    """Those that the run has, and then those that its flow has gained since."""
+    """Return the names of a flow run's steps, followed by the names of steps that were added to the flow since."""
     names = [step.name.partition("[")[0] for step in all_steps(run.steps)]
     current = await app._engine.registry.skipping_failures([]).catalog.current(run.name)
     if current and current.definition.kind == "flow":

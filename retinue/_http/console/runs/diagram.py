@@ -1,4 +1,4 @@
-"""A flow's definition as nested boxes, each with the states of its step in one run."""
+"""Lays out a flow's definition as nested boxes. Each box shows the statuses that its step has in one run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,14 +13,14 @@ class Box:
     name: str
     kind: str
     subject: str
-    """What it calls, asks, waits for or chooses by."""
+    """Describes what the step calls, asks, waits for or branches on."""
     states: Counter[str]
-    """A step in a loop has one for each item or round that has reached it."""
+    """Counts the step's statuses. A step in a loop has a status for each item or round that has reached the step."""
     branches: list[tuple[str, list["Box"]]]
 
     @property
     def state(self) -> str:
-        """The one that most needs a look."""
+        """Return the step's status that most needs attention, or an empty string if no counted status applies."""
         return next((one for one in ("failed", "running", "cancelled", "completed") if self.states[one]), "")
 
 
@@ -37,6 +37,7 @@ def _boxes(steps: Sequence[FlowStep], states: Mapping[str, Counter[str]]) -> lis
 
 
 def _branches(step: FlowStep, states: Mapping[str, Counter[str]]) -> list[tuple[str, list[Box]]]:
+    """Return the branches nested in a step, each as a caption and the boxes of the branch's steps."""
     if step.parallel:
         return [("", _boxes([branch], states)) for branch in step.parallel]
     return [
@@ -46,6 +47,7 @@ def _branches(step: FlowStep, states: Mapping[str, Counter[str]]) -> list[tuple[
 
 
 def _subject(step: FlowStep) -> str:
+    """Return a short description of what a step calls, asks, waits for or loops over."""
     if step.repeat:
         return f"until {step.until}, at most {step.max}" if step.until else f"{step.max} rounds"
     return "" if step.kind in ("group", "parallel") else str(getattr(step, step.kind))

@@ -20,13 +20,13 @@ _PAGE_SIZE = 30
 
 
 def typed_filters(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The filters among a form's fields. A browser also sends those that were left empty."""
+    """Return the form fields that are run filters and are not empty. A browser also sends the fields left empty."""
     return {name: value for name in RunFilter.model_fields if (value := fields.get(name))}
 
 
 @router.get("/runs")
 async def list_runs(request: Request, app: App, _: Viewer, name: str = "", after: str | None = None) -> Response:
-    # A link to an agent's runs also finds those in which it was called.
+    # A link to an agent's runs also finds the runs that called the agent.
     typed = typed_filters({"callees": "true" if name else "", **request.query_params})
     wanted = build_request(RunFilter, typed)
     found = await runs.list_runs(app._engine, wanted, after, _PAGE_SIZE + 1, children=False)

@@ -1,4 +1,4 @@
-"""A call tree as bars on one time axis."""
+"""Lays out a tree of runs as bars on one time axis."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Bar:
     step: str | None
     indent: int
     start: float
-    """Where the bar starts, in percent of the axis, like `width` and `deadline`."""
+    """The bar's left edge. `start`, `width` and `deadline` are all percentages of the axis's length."""
     width: float
     deadline: float | None
 
@@ -30,7 +30,8 @@ class Timeline:
     began_at: datetime
     length: timedelta
 
-    def place_of(self, time: datetime) -> float:
+    def position_of(self, time: datetime) -> float:
+        """Return the position of a time on the axis, as a percentage of the axis's length."""
         return _percent(time - self.began_at, self.length)
 
 
@@ -39,7 +40,10 @@ def _percent(part: timedelta, whole: timedelta) -> float:
 
 
 def timeline_of(root: Run, total: int | None) -> Timeline:
-    """`total` is the number of runs in the tree, if it is known. Some may have been left out of `root`."""
+    """Build a timeline with a bar for `root` and for each run under it, up to `MOST_ROWS` bars.
+
+    `total` is the number of runs in the tree, if that is known, because `root` may have been loaded without some runs.
+    """
     rows = list(_indented(root, 0))
     length = max(max(run.ended_at or now() for run, _ in rows) - root.created_at, timedelta(milliseconds=1))
     steps = {step.run_id: step.name for run, _ in rows for step in all_steps(run.steps)}
@@ -54,7 +58,7 @@ def timeline_of(root: Run, total: int | None) -> Timeline:
             run, steps.get(run.id), indent, min(start, 99.5), width, deadline if deadline and deadline <= 100 else None
         )
 
-    # Of a long tree, the runs that did not complete are the ones to see.
+    # If the tree has too many runs to show, prefer the root and the runs that did not complete.
     shown = {
         run.id
         for run, _ in sorted(rows, key=lambda row: bool(row[1]) and row[0].status is RunStatus.COMPLETED)[:MOST_ROWS]
@@ -64,6 +68,7 @@ def timeline_of(root: Run, total: int | None) -> Timeline:
 
 
 def _indented(run: Run, indent: int) -> Iterator[tuple[Run, int]]:
+    """Yield a run and every run under it, depth first, each with its level of indentation."""
     yield run, indent
     for child in run.children:
         yield from _indented(child, indent + 1)

@@ -1,4 +1,4 @@
-"""The page of one turn: what its model was sent, and forking from there."""
+"""The console's page for one turn of a run. The page shows the model's request, and can fork the run from that turn."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-// Live regions, keys, confirmations, and keeping what was typed. Every page works without this.
+// Refreshes live regions, handles shortcut keys and confirmations, and keeps typed text. Every page works without it.
 // A region with a value in data-live, such as a form, is left alone until that value changes.
 
 const REFRESH_MS = 1000;
@@ -14,7 +14,7 @@ async function refresh() {
   setTimeout(refresh, Math.max(REFRESH_MS, 5 * (performance.now() - began)));
 }
 
-// Returns the id of the notice to show, if the page cannot be brought up to date.
+// Refreshes the page's live regions. If that fails, returns the id of the notice to show.
 async function update() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(30_000) });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -33,7 +33,7 @@ async function update() {
   }
 }
 
-// Only what changed is replaced, so that scrolling, a selection and a click under way survive.
+// Replaces only the nodes that changed, so that the scroll position, a selection and a click in progress survive.
 function patch(old, fresh) {
   if (old.nodeName === "DETAILS" && fresh.nodeName === "DETAILS") fresh.open = old.open;
   if (old.isEqualNode(fresh)) return;
@@ -43,15 +43,15 @@ function patch(old, fresh) {
   [...old.childNodes].forEach((child, index) => patch(child, children[index]));
 }
 
-// The button says whether edits go with it, even while they are folded away.
+// Updates the Approve button to say whether it submits edits, because the edited fields may be collapsed.
 function showEdits() {
   const button = document.querySelector("[data-edited]");
   const isEdited = all("#edits [data-initial]").some((field) => field.value !== field.dataset.initial);
   if (button) button.textContent = isEdited ? button.dataset.edited : "Approve";
 }
 
-// A form that is sent after the sign-in has lapsed is not acted on. Its text waits in this tab, for one page of the
-// signed-in console.
+// Saves a form's text in this tab, because the server ignores a form that is submitted after the session has expired.
+// The saved text is kept only until the next signed-in page loads.
 function keepTyped(form) {
   sessionStorage.typed = JSON.stringify({ action: form.getAttribute("action"), fields: [...new FormData(form)] });
 }
@@ -75,7 +75,7 @@ function restoreTyped() {
   }
 }
 
-// A browser has six connections to a host, so only the tab that is being looked at holds one.
+// Streams a run's text into the page. A browser allows six connections to a host, so only a visible tab holds one.
 function followText(target) {
   let events;
   const follow = () => {

@@ -1,4 +1,4 @@
-"""Spend by day, as stacked bars."""
+"""Lays out a stacked bar chart of the spend on each day."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class Segment:
     series: int
     value: float
     x: float
-    """In percent of the plot, like `y`, `width` and `height`."""
+    """The left edge. `x`, `y`, `width` and `height` are all percentages of the plot's size."""
 
     y: float
     width: float
@@ -26,7 +26,7 @@ class Segment:
 @dataclass(frozen=True)
 class SpendChart:
     series: list[str]
-    """The largest spenders, and then perhaps one name for all others."""
+    """The names of the largest spenders. If there are many spenders, a last entry stands for all the others."""
 
     segments: list[Segment]
     highest: float
@@ -34,6 +34,7 @@ class SpendChart:
 
 
 def chart_of(days: Sequence[date], spend: Iterable[tuple[date, str, float]]) -> SpendChart:
+    """Build a chart with one bar for each of `days`. Each entry of `spend` is a day, a spender's name and an amount."""
     by_name = defaultdict[str, Counter[date]](Counter)
     for day, name, value in spend:
         if value:
