@@ -1,9 +1,12 @@
 import asyncio
 import json
+import re
+import socket
 import sys
 
 import pytest
 
+from retinue._server.embedded import listen
 from retinue.testing import call
 from tests.support.provider import fail, hang, in_pieces
 from tests.support.refusals import refused
@@ -18,7 +21,16 @@ async def api(world):
         yield client
 
 
-async def test_definitions_are_saved_paged_compared_and_rolled_back_with_if_match(api):
+@pytest.fixture
+async def api_without_temporal(app):
+    async with client_of(app) as client:
+        yield client
+
+
+@pytest.mark.database
+async def test_definitions_are_saved_paged_compared_and_rolled_back_with_if_match(api_without_temporal):
+    api = api_without_temporal
+
     async def save(name, instructions, **headers):
         body = {"definition": {"model": "openai:gpt-5", "instructions": instructions}}
         return await api.put(f"/api/agents/{name}", json=body, headers=headers)
@@ -50,10 +62,11 @@ async def test_definitions_are_saved_paged_compared_and_rolled_back_with_if_matc
     assert refusal(await api.get("/api/flows/nothing")) == (404, "unknown_agent")
 
 
+@pytest.mark.database
 async def test_runs_are_started_listed_cancelled_and_resumed(world, api):
     await world.agent("slow", hang)
     await world.agent(
-        "flaky", lambda request: "mended" if len(world.provider.requests_to("flaky")) > 1 else fail(400)(request)
+        "flaky", lambda request: "fixed" if len(world.provider.requests_to("flaky")) > 1 else fail(400)(request)
     )
     run_id = f"orders/{world.settings['task_queue']}"
     assert (await api.post("/api/runs", json={"name": "slow", "input": "go", "id": run_id})).status_code == 202
@@ -67,7 +80,7 @@ async def test_runs_are_started_listed_cancelled_and_resumed(world, api):
 
     failed = await world.run("flaky")
     resumed = (await api.post(f"/api/runs/{failed.id}/resume")).json()
-    assert (await world.app.runs.get(resumed["id"]).result()).output == "mended"
+    assert (await world.app.runs.get(resumed["id"]).result()).output == "fixed"
 
     newest = (await api.get("/api/runs", params={"limit": 2})).json()
     oldest = (await api.get("/api/runs", params={"after": newest["next"]})).json()
@@ -100,7 +113,9 @@ async def test_events_stream_and_are_picked_up_with_last_event_id(world, api):
     assert refusal(await api.get("/api/runs/nothing/events")) == (404, "unknown_run")
 
 
-async def test_an_oversized_body_gets_413_whether_or_not_its_length_is_given(api):
+async def test_an_oversized_body_gets_413_whether_or_not_its_length_is_given(api_without_temporal):
+    api = api_without_temporal
+
     async def endless():
         for _ in range(11):
             yield b" " * 2**20
@@ -110,7 +125,15 @@ async def test_an_oversized_body_gets_413_whether_or_not_its_length_is_given(api
         assert refusal(response) == (413, "limit_exceeded")
 
 
+def test_an_accepted_connection_sends_small_responses_without_delay():
+    with listen("127.0.0.1", 0, "--port") as listener, socket.create_connection(listener.getsockname()):
+        connection, _ = listener.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 async def test_the_api_keeps_to_its_openapi_document_whatever_it_is_sent(world, api, tmp_path):
     world.app.tool(name="pay", approval=True)(lambda amount: None)
     await world.agent("payer", call("pay", amount=1), report, tools=["pay"])
@@ -125,17 +148,23 @@ async def test_the_api_keeps_to_its_openapi_document_whatever_it_is_sent(world, 
 
     fuzzer = "import gc; gc.set_threshold(50_000); from schemathesis.cli import schemathesis; schemathesis()"
 
-    for config in (existing, ""):
+    paths = (await api.get("/api/openapi.json")).json()["paths"]
+    with_known_ids = r"^/api/(agents|runs|approvals)/\{"
+
+    # The first round sends real ids to the routes that take them. The second sends random values to every route.
+    for config, selected in [(existing, with_known_ids), ("", "^/api/")]:
         (tmp_path / "schemathesis.toml").write_text(config)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", fuzzer),
             *("run", f"{api.base_url}/api/openapi.json", "--seed", "1", "--max-examples", "12", "--phases", "fuzzing"),
             "--checks=not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance",
-            "--suppress-health-check=all",
+            *("--suppress-health-check=all", "--include-path-regex", selected),
             stdout=asyncio.subprocess.PIPE,
         )
         printed, _ = await process.communicate()
         assert process.returncode == 0, printed.decode()
+        operations = sum(len(methods) for path, methods in paths.items() if re.match(selected, path))
+        assert f"Tested: {operations}\n" in printed.decode(), printed.decode()
 
 
 async def test_a_refusal_advises_in_the_terms_of_the_surface_that_was_used(app, cli):

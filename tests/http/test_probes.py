@@ -1,4 +1,4 @@
-"""`/livez` and `/readyz`, of real processes whose parts really fail."""
+"""Tests `/livez` and `/readyz` on real processes whose parts really fail."""
 
 import asyncio
 import signal
@@ -22,6 +22,7 @@ app = Retinue()
 
 @app.tool(timeout=100)
 async def block():
+    pathlib.Path("blocked").touch()
     while not pathlib.Path("unblocked").exists():
         time.sleep(0.05)
 
@@ -49,7 +50,7 @@ async def until_failing(client, probe, *checks):
 
 @asynccontextmanager
 async def relay_to(address):
-    """Yields a relay's address, and an event. While that is clear the relay hangs, as a lost network does."""
+    """Yield a TCP relay's address and an event. While the event is clear, the relay hangs like a lost network."""
     flowing, tasks = asyncio.Event(), set()
     flowing.set()
 
@@ -106,7 +107,7 @@ async def test_a_worker_says_when_its_loop_is_blocked_and_when_it_is_stopping(ma
 @pytest.mark.slow
 async def test_a_worker_whose_loop_is_blocked_exits_when_told_to_and_says_where(make_world, cli, tmp_path):
     world = await make_world(worker=False)
-    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "app.py").write_text(f"{APP}\nfrom retinue._http.api import probes\nprobes._BLOCKED_SECONDS = 1\n")
     world.app.tool(name="block")(lambda: None)
     await world.agent("a", call("block"), tools=["block"])
 
@@ -115,6 +116,7 @@ async def test_a_worker_whose_loop_is_blocked_exits_when_told_to_and_says_where(
         httpx2.AsyncClient(base_url=worker.announced["health_url"]) as client,
     ):
         await world.start("a")
+        await eventually((tmp_path / "blocked").exists)
         await until_failing(client, "/livez", "event_loop")
         worker.send_signal(signal.SIGINT)
         assert await worker.wait() == 1
@@ -130,7 +132,9 @@ async def test_a_worker_on_a_missing_namespace_says_so_before_it_says_anything_e
 async def test_dead_pollers_fail_the_liveness_of_the_process_that_serves_them(
     temporal, migrated_database_url, monkeypatch
 ):
-    monkeypatch.setattr("retinue._engine.worker._check_namespace", AsyncMock())  # As if it were deleted after that.
+    monkeypatch.setattr(
+        "retinue._engine.worker._check_namespace", AsyncMock()
+    )  # The namespace is deleted after this check.
     app = Retinue(temporal={"target_host": temporal, "namespace": "missing"}, database_url=migrated_database_url)
     async with app, client_of(app) as client:
         with pytest.raises(Exception, match="cannot poll"):
@@ -161,7 +165,7 @@ async def test_a_service_that_hangs_fails_readiness_but_not_liveness(temporal, m
             await until_failing(client, "/readyz")
             flowing.clear()
             loop = asyncio.get_running_loop()
-            # More transactions than the database has threads.
+            # Start more transactions than the database has threads.
             hanging = [
                 asyncio.create_task(
                     app._engine.database.read(lambda _: asyncio.run_coroutine_threadsafe(flowing.wait(), loop).result())

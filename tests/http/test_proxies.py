@@ -1,4 +1,4 @@
-"""Requests as a proxy that ends TLS sends them on."""
+"""Tests requests that are forwarded by a proxy that terminates TLS."""
 
 import re
 
@@ -36,7 +36,7 @@ def from_another_machine(asgi):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "told_by", "strips"),
+    ("prefix", "given_by", "strips"),
     [
         ("/tools/retinue", "header", True),
         ("/tools/retinue", "setting", False),
@@ -45,14 +45,14 @@ def from_another_machine(asgi):
         ("/api", "setting", True),
     ],
 )
-async def test_a_prefix_is_kept_everywhere(make_app, prefix, told_by, strips):
-    app = make_app(f"{SITE}{prefix}/" if told_by == "setting" else "")
-    told = {"x-forwarded-prefix": prefix, "x-forwarded-host": "shop.example"} if told_by == "header" else {}
+async def test_a_prefix_is_kept_everywhere(make_app, prefix, given_by, strips):
+    app = make_app(f"{SITE}{prefix}/" if given_by == "setting" else "")
+    forwarded = {"x-forwarded-prefix": prefix, "x-forwarded-host": "shop.example"} if given_by == "header" else {}
     async with client_of(app) as upstream:
 
         async def browse(path, headers=None, method="GET", **options):
             assert path.startswith(f"{prefix}/")
-            headers = {"origin": SITE, **told, **(headers or {})}
+            headers = {"origin": SITE, **forwarded, **(headers or {})}
             return await upstream.request(
                 method, path.removeprefix(prefix) if strips else path, headers=headers, **options
             )

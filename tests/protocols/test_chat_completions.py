@@ -1,4 +1,4 @@
-"""OpenAI's protocol, through its own client."""
+"""Tests the Chat Completions routes through OpenAI's own client."""
 
 import asyncio
 import base64
@@ -108,14 +108,10 @@ async def test_what_front_ends_send_becomes_history_context_and_files(world, ser
         ),
     ],
 )
-async def test_what_cannot_be_honoured_is_refused_in_openais_shape(world, serve, fields, param):
+async def test_what_cannot_be_honoured_is_refused_in_openais_shape(app, url_without_temporal, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
-        await ask(await serve(), "echo", **fields)
-    assert (refusal.value.param, refusal.value.type, await world.app.runs.list()) == (
-        param,
-        "invalid_request_error",
-        [],
-    )
+        await ask(url_without_temporal, "echo", **fields)
+    assert (refusal.value.param, refusal.value.type, await app.runs.list()) == (param, "invalid_request_error", [])
 
 
 async def test_only_exposed_names_are_served_within_a_callers_role_and_quota(world, serve):
@@ -192,6 +188,7 @@ async def test_a_clients_retry_after_its_timeout_gets_the_same_run_from_any_serv
     assert (answered.choices[0].message.content, len(attempts), refunds) == ("Done.", 2, [1])
 
 
+@pytest.mark.database
 async def test_equal_requests_are_separate_runs_unless_a_key_or_a_retry_says_otherwise(world, serve):
     url = await serve()
 
@@ -240,7 +237,7 @@ async def test_an_agent_whose_model_is_a_served_one_never_asks_again_after_its_f
 
 
 @pytest.mark.parametrize(("again", "rest"), [("It is late.", "late."), ("No idea.", None)])
-async def test_a_model_call_that_is_retried_in_mid_stream_goes_on_or_ends_in_an_error(world, serve, again, rest):
+async def test_a_model_call_that_is_retried_in_mid_stream_continues_or_ends_in_an_error(world, serve, again, rest):
     seen = asyncio.Event()
 
     def answer(request):
@@ -276,7 +273,7 @@ async def test_a_run_that_waits_for_a_person_says_so_and_its_key_later_gives_the
     assert "waits for a person" in await streamed(url, "payer")
 
 
-async def test_a_quiet_stream_is_kept_alive_and_its_run_goes_on_when_the_client_leaves(world, serve, monkeypatch):
+async def test_a_quiet_stream_is_kept_alive_and_its_run_continues_when_the_client_leaves(world, serve, monkeypatch):
     monkeypatch.setattr(chat_completions, "PING_SECONDS", 0.1)
     await world.flow("f", {"name": "wait", "wait_for": "go"})
     body = {"model": "f", "messages": HELLO, "stream": True}

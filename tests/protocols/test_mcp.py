@@ -1,4 +1,4 @@
-"""The MCP server, through the SDK's own client, in the protocol's present form and in that with a handshake."""
+"""Tests the MCP server through the SDK's own client, in the current protocol and in the older one with a handshake."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -26,7 +26,7 @@ NESTED = {"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "$defs":
 def connect(request):
     @asynccontextmanager
     async def connect(*urls, holder="ops"):
-        """Its requests go round the servers."""
+        """Yield an MCP client that sends each request to the next server in turn."""
         ports = [int(url.rpartition(":")[2]) for url in urls]
 
         async def balance(sent):
@@ -80,15 +80,15 @@ async def test_a_long_call_gives_its_run_to_follow_or_cancel(world, serve, conne
     assert (await world.app.runs.get(second["run_id"]).result()).status == "cancelled"
 
 
-async def test_progress_names_the_run_which_goes_on_when_the_call_is_cancelled(world, serve, connect):
-    told = asyncio.Queue()
+async def test_progress_names_the_run_which_continues_when_the_call_is_cancelled(world, serve, connect):
+    notifications = asyncio.Queue()
 
     async def on_progress(progress, total, message):
-        told.put_nowait(message)
+        notifications.put_nowait(message)
 
     async with connect(await serve()) as client:
         calling = asyncio.create_task(client.call_tool("payer", {"input": "go"}, progress_callback=on_progress))
-        message = await told.get()
+        message = await notifications.get()
         calling.cancel()
         await asyncio.gather(calling, return_exceptions=True)
     [run] = await world.app.runs.list()
@@ -137,8 +137,8 @@ async def test_a_caller_reaches_only_its_own_runs_of_exposed_names(world, serve,
         assert (failed.is_error, failed.content[0].text.endswith("The run did not complete.")) == (True, True)
 
 
-async def test_a_page_on_another_site_and_a_stranger_are_refused(serve):
-    async with httpx2.AsyncClient(base_url=await serve()) as http:
+async def test_a_page_on_another_site_and_a_stranger_are_refused(url_without_temporal):
+    async with httpx2.AsyncClient(base_url=url_without_temporal) as http:
         from_elsewhere = {**as_holder(token_of("ops")), "origin": "https://elsewhere.example"}
         assert [(await http.post("/mcp", headers=one)).status_code for one in (from_elsewhere, {})] == [403, 401]
 

@@ -7,7 +7,7 @@ from retinue.cli.serving import serving
 
 @asynccontextmanager
 async def client_of(app, groups=()):
-    """An HTTP client of the app's real server."""
+    """Start the app's real server, and yield an HTTP client for it."""
     async with (
         serving(app, "127.0.0.1", 0, groups, "--port") as url,
         httpx2.AsyncClient(base_url=url, timeout=60) as client,
@@ -16,6 +16,7 @@ async def client_of(app, groups=()):
 
 
 def refusal(response):
+    """Return the status of an error response, and the code of its first error."""
     return response.status_code, response.json()["errors"][0]["code"]
 
 
@@ -29,7 +30,7 @@ def token_of(name):
 
 @asynccontextmanager
 async def client_as(app, name, **principal):
-    """A client that holds a new principal's token."""
+    """Add a principal to the app, and yield an HTTP client that sends the principal's token."""
     app.add_token(name, token_of(name), **principal)
     async with client_of(app) as client:
         client.headers.update(as_holder(token_of(name)))
