@@ -85,7 +85,7 @@ Link = tuple[str, str]
 
 def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[Link, list[Point]]]:
     """Return each box's top left corner, and the left end of each lane that a link takes through a column."""
-    # The library orders strings by their hashes, which differ between processes. Numbers give a stable picture.
+    # The library orders strings by their hashes, which differ between processes. Numbers avoid that variation.
     numbers = {key: number for number, key in enumerate(keys)}
     edges = [(numbers[caller], numbers[callee]) for caller, callee in links]
     corners, lanes, top = dict[str, Point](), dict[Link, list[Point]](), _MARGIN
@@ -96,6 +96,7 @@ def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point
             int(vertex): (_MARGIN + round((most_y - y) / _ROW) * (WIDTH + _GAP), top + round(x - least_x))
             for vertex, (x, y) in positions
         }
+        _separate(points, len(keys))
         corners |= {keys[vertex]: point for vertex, point in points.items() if vertex < len(keys)}
         pairs = [(int(start), int(end)) for start, end in segments or ()]
         next_after = dict(pairs)
@@ -107,6 +108,18 @@ def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point
             lanes[keys[caller], keys[vertex]] = lane
         top = max(y for _, y in points.values()) + HEIGHT + 2 * _SPACING
     return corners, lanes
+
+
+def _separate(points: dict[int, Point], box_count: int) -> None:
+    """Move vertices down until no box overlaps another box or a lane. The library sometimes leaves them too close.
+
+    The vertices numbered below `box_count` are boxes, and the other vertices are lanes.
+    """
+    for above, below in pairwise(sorted(points, key=points.__getitem__)):
+        (above_x, above_y), (x, y) = points[above], points[below]
+        if x == above_x:
+            gap = _ROW // 2 * ((above < box_count) + (below < box_count))
+            points[below] = (x, max(y, above_y + gap))
 
 
 def _route(calls: list[Call], corners: dict[str, Point], lanes: dict[Link, list[Point]]) -> list[Edge]:
