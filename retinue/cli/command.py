@@ -1,4 +1,4 @@
-"""What all commands share: `--json`, an event loop, and refusals with no traceback."""
+"""The decorator that gives every command `--json`, an event loop, and error messages without a traceback."""
 
 import asyncio
 import functools
@@ -26,10 +26,11 @@ _INTERRUPTED = 130
 def command(
     group: typer.Typer, name: str | None = None, **flag_groups: Callable[..., None]
 ) -> Callable[[Command], Command]:
-    """Register an async function that takes an `Output` first, and may return an exit status.
+    """Return a decorator that registers an async function as a command of `group`.
 
-    Each of `flag_groups` maps a parameter of the function to a signature of flags. The command has those flags, and
-    the parameter gets their values as a dict. A flag that the function declares itself is left out of the group.
+    The function takes an `Output` first, and may return an exit status. Each of `flag_groups` maps one of its
+    parameters to a function whose signature declares flags. The command gets those flags, and the parameter receives
+    their values as a dict. A flag that the command's function declares itself is left out of the dict.
     """
 
     def register(function: Command) -> Command:

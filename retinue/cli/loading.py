@@ -1,4 +1,4 @@
-"""Finding and importing the user's app."""
+"""Finds and imports the user's app."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ from retinue_registry.common.errors import RetinueError
 
 
 def load_app() -> Retinue:
-    """The app that RETINUE_APP names, else the one that pyproject.toml names, else one with no tools."""
+    """Import and return the app named by RETINUE_APP, or else by pyproject.toml. Default to an app with no tools."""
     if named := os.environ.get("RETINUE_APP"):
         return _import_app(named, Path.cwd(), "RETINUE_APP")
     project = find_project()
@@ -35,14 +35,16 @@ def _import_app(named: str, folder: Path, setting: str) -> Retinue:
     try:
         module = importlib.import_module(target)
     except (Exception, SystemExit) as error:
-        raise refusal(f"{_where(error)}{type(error).__name__}: {error}. Mend that, or check {setting}.") from error
+        raise refusal(
+            f"{_error_location(error)}{type(error).__name__}: {error}. Fix that, or check {setting}."
+        ) from error
     if not isinstance(app := getattr(module, attribute, None), Retinue):
         raise refusal(f"{module.__file__} has no `{attribute} = Retinue()`. Add one, or check {setting}.")
     return app
 
 
-def _where(error: BaseException) -> str:
-    """The innermost line at the top level of a module, which is the user's rather than a library's."""
+def _error_location(error: BaseException) -> str:
+    """Return "file:line: " for the innermost module-level line of a traceback, which is usually the user's code."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: "
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]

@@ -9,16 +9,20 @@ from retinue_registry.records.approvals import Actor
 from retinue_registry.records.runs import RunStatus
 
 Flags = dict[str, Any]
-"""The values of a group of flags, by the name of the request's field that each one fills."""
+"""The values of a group of flags, keyed by the name of the request field that each flag fills."""
 
 After = Annotated[str | None, typer.Option(metavar="ID", help="The last id of the previous page.")]
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who acts. Defaults to your user name.")]
-Groups = Annotated[list[str] | None, typer.Option("--group", metavar="GROUP", help="One of their groups. Repeatable.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what matches.")]
-OnlyTenant = Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")]
-Since = Annotated[str | None, typer.Option(metavar="AGE|DATE", help="From then on: such as 2h, or a UTC date.")]
-Before = Annotated[str | None, typer.Option(metavar="AGE|DATE", help="Up to then.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="The name to act under. Defaults to your user name.")]
+Groups = Annotated[
+    list[str] | None, typer.Option("--group", metavar="GROUP", help="A group that you are in. Repeatable.")
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what matches, and change nothing.")]
+OnlyTenant = Annotated[str | None, typer.Option(metavar="NAME", help="Include only this tenant.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="AGE|DATE", help="Start at this time: an age such as 2h, or a UTC date.")
+]
+Before = Annotated[str | None, typer.Option(metavar="AGE|DATE", help="End before this time.")]
 
 
 def actor(by: str | None, groups: list[str] | None) -> Actor:
@@ -27,18 +31,18 @@ def actor(by: str | None, groups: list[str] | None) -> Actor:
 
 def run_filters(
     *,
-    name: Annotated[str | None, typer.Option(help="Only this agent's or flow's.")] = None,
-    version: Annotated[int | None, typer.Option(metavar="N", help="Only those on this version.")] = None,
-    label: Annotated[str | None, typer.Option(help="Only those that use this label.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only runs of this agent or flow.")] = None,
+    version: Annotated[int | None, typer.Option(metavar="N", help="Only runs on this version.")] = None,
+    label: Annotated[str | None, typer.Option(help="Only runs that use this label.")] = None,
     status: Annotated[RunStatus | None, typer.Option(case_sensitive=False)] = None,
-    error: Annotated[str | None, typer.Option(metavar="CODE", help="Only those that ended with this error.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's.")] = None,
+    error: Annotated[str | None, typer.Option(metavar="CODE", help="Only runs that ended with this error.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's runs.")] = None,
     tenant: OnlyTenant = None,
-    conversation: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's.")] = None,
+    conversation: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's runs.")] = None,
     since: Since = None,
     before: Before = None,
-    callees: Annotated[bool, typer.Option("--callees", help="Also the runs that other runs called.")] = False,
-    unresumed: Annotated[bool, typer.Option("--unresumed", help="Only those that were not resumed.")] = False,
-    trials: Annotated[bool, typer.Option("--trials", help="Also trials.")] = False,
+    callees: Annotated[bool, typer.Option("--callees", help="Include runs that other runs called.")] = False,
+    unresumed: Annotated[bool, typer.Option("--unresumed", help="Only runs that were not resumed.")] = False,
+    trials: Annotated[bool, typer.Option("--trials", help="Include trials.")] = False,
 ) -> None:
-    """The fields of `RunFilter`."""
+    """Declare a flag for each field of `RunFilter`. Only the signature is used."""

@@ -1,4 +1,4 @@
-"""Running the API and the console, or a worker's probes, inside a command."""
+"""Serves the API and the console, or a worker's health probes, from inside a command."""
 
 import asyncio
 import socket
@@ -16,7 +16,7 @@ from retinue._http.common.guards import is_loopback
 from retinue._server.embedded import listen
 from retinue_registry.common.errors import RetinueError
 
-_LAST_WORDS_SECONDS = 2
+_FINAL_RESPONSE_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
@@ -24,7 +24,7 @@ class _Server(uvicorn.Server):
         super().__init__(uvicorn.Config(asgi, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=2))
 
     def stop(self) -> None:
-        self.should_exit = self.force_exit = True  # An event stream would otherwise hold it up.
+        self.should_exit = self.force_exit = True  # An open event stream would block a graceful exit.
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -33,7 +33,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(app: Retinue, host: str, port: int, groups: Sequence[str], port_option: str) -> AsyncIterator[str]:
-    """Serve while the context lasts. Yields the console's address."""
+    """Serve the API and the console until the context exits, and yield the console's URL."""
     asgi = app.asgi(local_groups=groups)
     if not is_loopback(host) and not asgi.state.authentication.access.is_set_up:
         message = (
@@ -41,7 +41,9 @@ async def serving(app: Retinue, host: str, port: int, groups: Sequence[str], por
         )
         raise RetinueError("invalid_setting", message)
     if groups and asgi.state.authentication.access.is_set_up:
-        raise RetinueError("invalid_setting", "With authentication, groups come from there. Leave out --group.")
+        raise RetinueError(
+            "invalid_setting", "When authentication is set up, it supplies each caller's groups. Leave out --group."
+        )
     with listen(host, port, port_option) as listener:
         server = _Server(asgi)
         task = asyncio.create_task(server.serve([listener]))
@@ -50,14 +52,14 @@ async def serving(app: Retinue, host: str, port: int, groups: Sequence[str], por
         finally:
             asgi.state.stopping.set()
             if app._exposed and server.server_state.tasks:
-                await asyncio.wait(server.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+                await asyncio.wait(server.server_state.tasks, timeout=_FINAL_RESPONSE_SECONDS)
             server.stop()
             await task
 
 
 @contextmanager
 def serving_probes(probes: Probes, host: str, port: int) -> Iterator[str]:
-    """Serve from a thread, which answers even while the command's event loop is blocked. Yields the address."""
+    """Serve the health probes, and yield their URL. A thread answers even while the event loop is blocked."""
     with listen(host, port, "--health-port") as listener:
         server = _Server(Starlette(routes=probes.routes()))
         thread = threading.Thread(target=server.run, args=([listener],), name="retinue-probes", daemon=True)

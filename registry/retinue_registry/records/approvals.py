@@ -1,4 +1,4 @@
-"""Requests to people, their decisions, and what is kept of both."""
+"""Approval requests, their decisions, standing rules and audit log entries."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -16,7 +16,7 @@ from retinue_registry.records.base import Record, Request
 
 
 class ApprovalStatus(StrEnum):
-    """Whether a request is still open, and if not, what closed it."""
+    """The state of an approval request: pending, or the way in which it was closed."""
 
     PENDING = "pending"
     APPROVED = "approved"
@@ -33,6 +33,7 @@ class Actor(Record):
 
 
 def as_actor(by: Actor | str | None) -> Actor:
+    """Return a validated `Actor` for an actor or a name. `None` stands for the operating system's current user."""
     actor = by if isinstance(by, Actor) else parse(Actor, {"name": current_user() if by is None else by})
     if not actor.name.strip() or len(actor.name) > limits.ACTOR_CHARACTERS or any(map(is_control, actor.name)):
         message = f"Say who acts, in one line of at most {limits.ACTOR_CHARACTERS} characters."
@@ -64,7 +65,7 @@ class Approval(Record):
     agent: str
     version: int | None
     path: tuple[str, ...]
-    """The runs from the root down to the one that asks."""
+    """The chain of runs from the root down to the run that asks."""
     tool: str | None
     args: dict[str, Any]
     question: str | None
@@ -85,15 +86,15 @@ class Approval(Record):
     answer: Any
     remember: Remember
     rule_id: str | None
-    """The standing rule that approved the call, if one did."""
+    """The standing rule that approved the call, if any."""
     url: str | None
     tenant: str | None = None
     started_by: str | None = None
-    """Who started the tree."""
+    """The name of the actor who started the tree."""
     label: str | None = None
     """The label that the tree uses, as in `Run.label`."""
     step: str | None = None
-    """The name of the flow's step that asks, or whose agent does."""
+    """The name of the flow step that asks, or whose agent asks."""
     index: int | None = None
     """The index of the innermost `for_each` item that the step is in."""
 
@@ -102,7 +103,7 @@ class Approval(Record):
 
     @property
     def final_args(self) -> dict[str, Any]:
-        """The arguments as a person has edited them, or else as they were asked for."""
+        """The edited arguments if a person edited them, and otherwise the original arguments."""
         return self.args if self.edited_args is None else self.edited_args
 
     @property
@@ -130,7 +131,9 @@ class ApprovalFilter(Request):
     step: str | None = None
     approvers: str | None = None
     tenant: Tenant | None = None
-    groups: tuple[str, ...] | None = Field(default=None, description="Only what a member of these groups may decide.")
+    groups: tuple[str, ...] | None = Field(
+        default=None, description="Only approvals that a member of these groups may decide."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -149,7 +152,7 @@ class StandingRule(Record):
     agent: str
     tool: str
     args: dict[str, Any] | None
-    """The arguments that the rule approves. `None` stands for any."""
+    """The arguments that the rule approves. `None` means any arguments."""
     created_by: str
     created_at: datetime
     tenant: str | None = None

@@ -1,4 +1,4 @@
-"""The base classes of what users read back, and of the requests that they make."""
+"""The base classes of the values that users read, and of the requests that users make."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar

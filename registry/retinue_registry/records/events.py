@@ -15,20 +15,22 @@ class NewEvent(Request):
     key: EventKey
     data: Storable[JsonValue] = None
     id: EventKey | None = Field(None, description="A second event with this key and this id is dropped.")
-    tenant: Tenant | None = Field(None, description="Only this tenant's runs get it. Defaults to the caller's.")
+    tenant: Tenant | None = Field(
+        None, description="Only this tenant's runs receive the event. Defaults to the caller's tenant."
+    )
 
 
 class SentEvent(Record):
-    """What became of an event that was sent."""
+    """The result of sending an event."""
 
     key: str
     id: str | None
     tenant: str | None
     sent_at: datetime
     duplicate: bool
-    """Whether it was dropped, because one with its id had been sent."""
+    """True if the event was dropped, because an event with the same key and id was sent before."""
     woke: int
-    """How many steps were waiting for it."""
+    """The number of steps that were waiting for the event."""
 
 
 class EventWait(Record):

@@ -18,14 +18,14 @@ from retinue_registry.common.errors import RetinueError
 from retinue_registry.records.base import Record
 
 PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""What providers and browsers both show, and what can hold no script."""
+"""The picture types that both providers and browsers display, and that cannot contain a script."""
 HANDLE_PATTERN = "^file_"
-"""It marks a `File` in a JSON Schema."""
+"""The `pattern` that marks a string in a JSON Schema as a `File`."""
 
 _HANDLE = re.compile(r"file_[0-9a-f]{12}(?![A-Za-z0-9])")
 _MEDIA_TYPE = re.compile(r"[a-z0-9!#$&^_.+-]{1,127}/[a-z0-9!#$&^_.+-]{1,127}")
 UNKNOWN_TYPE = "application/octet-stream"
-# Python's own table, unlike the system's, is the same on every machine. It lacks these.
+# Python's table of media types, unlike the system's, is the same on every machine. It lacks these extensions.
 _OWN_TYPES = {
     ".webp": "image/webp",
     ".md": "text/markdown",
@@ -43,7 +43,7 @@ class FileInfo(Record):
     """A stored file, without its bytes."""
 
     id: str
-    """What a start takes in `files`."""
+    """The id to pass in `files` when starting a run."""
     handle: str
     name: str
     media_type: str
@@ -51,7 +51,7 @@ class FileInfo(Record):
 
     @property
     def is_picture(self) -> bool:
-        """Whether it is of a type that models and browsers both show."""
+        """True if the file is a picture of a type that both models and browsers display."""
         return self.media_type in PICTURE_TYPES
 
 
@@ -59,9 +59,9 @@ class File:
     """A picture or a document: for a run's `files`, a tool's parameter, or a tool's result.
 
     Args:
-        source: Its bytes, or a path to read now.
-        name: Defaults to the path's.
-        media_type: Defaults to the one that the name's ending stands for.
+        source: The file's bytes, or a path, which is read at once.
+        name: Defaults to the file name in the path.
+        media_type: Defaults to the type that the name's extension implies.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class File:
 
     @cached_property
     def handle(self) -> str:
-        """What stands for it in a text. It follows from the name, the type and the bytes."""
+        """The short string that stands for this file in text. It is a hash of the name, the type and the bytes."""
         return f"file_{self._digest[:12]}"
 
     @cached_property
@@ -107,6 +107,7 @@ class File:
 
 
 def check_files(files: Sequence[File]) -> None:
+    """Raise `RetinueError` if there are too many files, or if a file's name, size or media type is not allowed."""
     check_count(len(files))
     for file in files:
         limits.check_length(limits.FILE_NAME_CHARACTERS, **{"A file's name": file.name})
@@ -119,10 +120,10 @@ def check_files(files: Sequence[File]) -> None:
 
 
 def check_given(files: list[File]) -> list[File]:
-    """For a start, which takes no empty file either."""
+    """Validate and return the files that a run is started with. Unlike `check_files`, this refuses empty files."""
     check_files(files)
     if empty := [file.name for file in files if not file.data]:
-        raise RetinueError("invalid_file", f"The file '{empty[0]}' is empty. Check that it was written to its end.")
+        raise RetinueError("invalid_file", f"The file '{empty[0]}' is empty. Check that it was written completely.")
     return files
 
 
@@ -134,18 +135,19 @@ def check_count(count: int) -> None:
 
 
 def handles_in(text: str) -> list[str]:
+    """Return the distinct file handles that occur in the text, in order."""
     return list(dict.fromkeys(_HANDLE.findall(text))) if "file_" in text else []
 
 
 def with_handles(text: str, handles: Sequence[str]) -> str:
-    """An agent's input, with a last line for the files that it does not name."""
+    """Return an agent's input text, with a last line added that lists the handles it does not already contain."""
     missing = " ".join(handle for handle in handles if handle not in text)
     return f"{text}\n\nFiles: {missing}".lstrip() if missing else text
 
 
 @contextmanager
 def reading(files: Mapping[str, File]) -> Iterator[None]:
-    """Have pydantic turn these handles into their files, and refuse any other."""
+    """Make pydantic turn these handles into their files within the context, and reject any other handle."""
     token = _readable.set(files)
     try:
         yield
@@ -155,7 +157,7 @@ def reading(files: Mapping[str, File]) -> Iterator[None]:
 
 @contextmanager
 def collecting(files: dict[str, File]) -> Iterator[dict[str, File]]:
-    """Gather each file that is turned into its handle meanwhile, wherever in a value it is."""
+    """Add to `files` every `File` that is serialized to its handle within the context, however deeply nested."""
     token = _mentioned.set(files)
     try:
         yield files
@@ -164,6 +166,7 @@ def collecting(files: dict[str, File]) -> Iterator[dict[str, File]]:
 
 
 def mention(file: File) -> str:
+    """Return the file's handle, and add the file to the enclosing `collecting` context, if there is one."""
     if (files := _mentioned.get()) is not None:
         files[file.handle] = file
     return file.handle
@@ -171,7 +174,7 @@ def mention(file: File) -> str:
 
 def _from_handle(text: str) -> File:
     handle, files = next(iter(handles_in(text)), None), _readable.get()
-    if handle and files is None:  # Arguments are also checked and compared where no tool is to run.
+    if handle and files is None:  # Outside `reading`, arguments are only validated or compared, so no bytes are needed.
         (placeholder := File(b"")).handle = handle
         return placeholder
     if not (handle and files and handle in files):

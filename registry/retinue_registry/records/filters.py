@@ -15,19 +15,21 @@ from retinue_registry.records.runs import RunStatus
 class RunFilter(Request):
     """A run matches if it meets every field that is given."""
 
-    name: str | None = Field(None, description="An agent's or a flow's.")
+    name: str | None = Field(None, description="The name of an agent or a flow.")
     version: PositiveCount | None = None
     label: str | None = None
     status: RunStatus | None = None
-    error: str | None = Field(None, description="An error's code.")
+    error: str | None = Field(None, description="The code of the error that the run ended with.")
     user: str | None = Field(None, min_length=1)
     tenant: Tenant | None = None
     conversation: str | None = None
-    since: Moment | None = Field(None, description="Started at or after this: an age such as 2h, or a UTC date.")
-    before: Moment | None = Field(None, description="Started before this.")
-    callees: bool = Field(False, description="Also the runs that other runs called.")
-    unresumed: bool = Field(False, description="Only those that have not been resumed.")
-    trials: bool = Field(False, description="Also trials. Pruning always takes them.")
+    since: Moment | None = Field(
+        None, description="Only runs started at or after this time: an age such as 2h, or a UTC date."
+    )
+    before: Moment | None = Field(None, description="Only runs started before this time.")
+    callees: bool = Field(False, description="Include runs that other runs called.")
+    unresumed: bool = Field(False, description="Only runs that have not been resumed.")
+    trials: bool = Field(False, description="Include trials. Pruning always includes them.")
 
     @model_validator(mode="before")
     @classmethod
@@ -36,7 +38,8 @@ class RunFilter(Request):
             check_length(
                 FILTER_CHARACTERS, **{name: given.get(name) for name in RunFilter.model_fields if name != "user"}
             )
-            check_length(METADATA_BYTES, user=given.get("user"))  # Any user that can be stored can be erased.
+            # A user's name may be as long as any stored name, so that every user's data can be erased.
+            check_length(METADATA_BYTES, user=given.get("user"))
         return given
 
 

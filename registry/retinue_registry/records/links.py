@@ -1,10 +1,10 @@
-"""Where people can look at a run or an approval."""
+"""Builds links to pages of Temporal's Web UI and of the console."""
 
 from dataclasses import dataclass
 from urllib.parse import quote
 
 DOT_SEGMENTS = (".", "..")
-"""A browser takes these out of a path, even if they are percent-encoded."""
+"""A browser removes these segments from a path, even if they are percent-encoded."""
 
 
 @dataclass(frozen=True)

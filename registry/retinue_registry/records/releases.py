@@ -18,17 +18,17 @@ Unit = Literal["conversation", "user"]
 Percent = Number[Annotated[float, Field(gt=0, le=100)]]
 
 STOPPING_EVIDENCE = 20
-"""A label that is no worse reaches this in at most one rollout of 20."""
+"""The evidence at which a rollout stops. A label that is no worse reaches it in at most 1 rollout of 20."""
 
 
 class Label(Record):
-    """A set of versions that is saved, and is tried, released and taken back as a whole."""
+    """A named set of saved versions that is tried, released and rolled back as a whole."""
 
     name: str
     status: LabelStatus
     versions: dict[str, int]
     based_on: dict[str, int]
-    """For each of those names, the version that the label's would replace, or has. 0 stands for none."""
+    """For each name in `versions`, the version that the label replaces when released. 0 means a new name."""
 
     author: str
     updated_at: datetime
@@ -36,7 +36,7 @@ class Label(Record):
 
 class RolledBackLabel(Label):
     warnings: tuple[Finding, ...]
-    """`pinned_callers`, for each agent that some callers still reach at another version."""
+    """A `pinned_callers` warning for each agent that some callers still reach at another version."""
 
     @field_serializer("warnings")
     def _as_json(self, warnings: tuple[Finding, ...]) -> list[dict[str, str]]:
@@ -44,11 +44,14 @@ class RolledBackLabel(Label):
 
 
 class RolloutPlan(Request):
-    percent: Percent | None = Field(None, description="The share of new trees, until it is stopped or released.")
+    percent: Percent | None = Field(None, description="The label's fixed share of the new trees.")
     steps: tuple[Percent, ...] = Field((), max_length=20, description="Shares to ramp through, before a release.")
-    by: Unit = Field("conversation", description="What stays on one side. A tree that has none is its own unit.")
+    by: Unit = Field(
+        "conversation",
+        description="The unit whose trees all use the same versions. A tree without one is its own unit.",
+    )
     min_runs: PositiveCount = Field(50, description="How many units have to end on the label in each step.")
-    hold: Duration = Field(timedelta(hours=1), description="How long each step lasts at least.")
+    hold: Duration = Field(timedelta(hours=1), description="The minimum duration of each step.")
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -56,7 +59,7 @@ class RolloutPlan(Request):
         return given.replace("%", "").replace(",", " ").split() if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_shares_and_hold(self) -> Self:
         if (self.percent is None) == (not self.steps):
             raise ValueError("Give either a percent, such as 10, or steps, such as 5,25,50.")
         if any(later <= earlier for earlier, later in pairwise(self.steps)):
@@ -67,13 +70,16 @@ class RolloutPlan(Request):
 
 
 class Arm(Record):
-    """The units on one side that have ended, and that ran an agent which the label covers."""
+    """The results of one side of a rollout: the current versions, or the label.
+
+    A unit, such as a conversation or a user, counts once it has ended, if it ran an agent that the label covers.
+    """
 
     units: int
     bad: int
     cost_per_unit: float | None
     median_seconds: float | None
-    """Of the latest 1,000 trees."""
+    """The median duration of the latest 1,000 trees."""
 
 
 class Arms(Record):
@@ -82,7 +88,7 @@ class Arms(Record):
 
 
 class Checkpoint(Record):
-    """Each side's counts at one moment, as units and bad units."""
+    """The counts of both sides of a rollout at one moment, each as a pair of all units and bad units."""
 
     time: datetime
     current: tuple[int, int]
@@ -90,17 +96,17 @@ class Checkpoint(Record):
 
 
 class Rollout(Record):
-    """A label's share of the new trees, and how both sides have done."""
+    """A label's share of the new trees, with the results of the label and of the current versions."""
 
     label: str
     status: RolloutStatus
     percent: float
     reason: str | None
-    """Why it has this status or this percent."""
+    """The reason for the rollout's status or percent."""
 
     arms: Arms
     evidence: float
-    """That the label is worse. It starts at 1, and the rollout stops at 20."""
+    """The strength of the evidence that the label is worse. It starts at 1, and the rollout stops at 20."""
 
     plan: RolloutPlan
     started_at: datetime

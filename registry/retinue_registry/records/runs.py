@@ -1,4 +1,4 @@
-"""What Retinue records about runs, as users read it."""
+"""Runs, steps and events, in the form in which users read them."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -40,7 +40,7 @@ ToolFailure = Literal[
 
 
 class RunStatus(StrEnum):
-    """Where a run stands."""
+    """The state of a run."""
 
     RUNNING = "running"
     AWAITING_APPROVAL = "awaiting_approval"
@@ -51,7 +51,7 @@ class RunStatus(StrEnum):
 
     @property
     def ended(self) -> bool:
-        """Whether the run is over, however it went."""
+        """True if the run has ended, whether or not it succeeded."""
         return self not in (RunStatus.RUNNING, RunStatus.AWAITING_APPROVAL)
 
 
@@ -65,7 +65,7 @@ class RunError(Record):
 
 
 class Outcome(Record):
-    """How a run ends."""
+    """The final status of a run, with its output or its error."""
 
     status: RunStatus
     output: Text | None = None
@@ -109,11 +109,11 @@ class Usage(Record):
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = 0.0
-    """The cost in US dollars. `None` once a response has no known price."""
+    """The cost in US dollars, or `None` if any response had no known price."""
 
     @property
     def total_tokens(self) -> int:
-        """Input and output tokens together."""
+        """The sum of input and output tokens."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -125,7 +125,7 @@ class Usage(Record):
 
 
 class StepStatus(StrEnum):
-    """Where a flow's step stands."""
+    """The state of a flow's step."""
 
     WAITING = "waiting"
     RUNNING = "running"
@@ -136,7 +136,7 @@ class StepStatus(StrEnum):
 
     @property
     def finished(self) -> bool:
-        """Whether the step completed or was skipped, so that a resume does not run it again."""
+        """True if the step completed or was skipped, so that a resume does not run it again."""
         return self in (StepStatus.COMPLETED, StepStatus.SKIPPED)
 
 
@@ -149,25 +149,25 @@ class Step(Record):
     status: StepStatus
     attempts: int
     output: Any
-    """A step with steps inside it has none here, as its output is made of theirs."""
+    """The step's output. A step that contains steps has none here, because its output consists of their outputs."""
     error: RunError | None
     run_id: str | None
-    """The id of the run of an agent or a flow step."""
+    """The id of the run that an `agent` or `flow` step started."""
     total: int | None
-    """The number of a `for_each`'s items, or of the rounds so far. Items that have not begun are not in `steps`."""
+    """The number of a `for_each`'s items, or of the rounds so far. Items that have not started are not in `steps`."""
     case: str | None = Field(default=None, exclude_if=lambda case: case is None)
     """The branch that a `switch` took: `cases.NAME` or `default`."""
     waits_for: str | None = Field(default=None, exclude_if=lambda key: key is None)
-    """The key of a `wait_for`."""
+    """The event key that a `wait_for` step waits for."""
     wakes_at: datetime | None = Field(default=None, exclude_if=lambda time: time is None)
-    """The end of a `sleep`, or of a `wait_for`'s timeout."""
+    """The time at which a `sleep` ends, or a `wait_for` times out."""
     omitted: int = Field(default=0, exclude_if=lambda omitted: not omitted)
     """The number of finished items that `show(most_items=...)` has left out of `steps`."""
     steps: tuple["Step", ...]
 
     @property
     def detail(self) -> str:
-        """What a reader wants to know of a step of its kind, in a few words."""
+        """A short note on the step's progress, such as the event it waits for, its round, or the branch it took."""
         until = f"until {self.wakes_at:%Y-%m-%d %H:%M:%S} UTC" if self.wakes_at and not self.status.finished else ""
         if self.waits_for:
             return f"for {self.waits_for} {until}".strip()
@@ -189,14 +189,14 @@ def count_finished_items(loop: Step) -> int:
 
 
 class Run(Record):
-    """A run and the calls under it, at one moment."""
+    """A snapshot of a run and of the runs under it."""
 
     id: str
     name: str
     version: int | None
     status: RunStatus
     output: Any
-    """Text; or a JSON value, for a flow or with `output_schema`; or an instance of `output_type`."""
+    """The run's answer: text, a JSON value (from a flow or with `output_schema`), or an instance of `output_type`."""
     error: RunError | None
     depth: int
     parent_id: str | None
@@ -219,17 +219,17 @@ class Run(Record):
     created_at: datetime
     ended_at: datetime | None
     user: str | None = None
-    """For whom the tree runs. `tenant`, `metadata` and `started_by` are the tree's too."""
+    """The user that the tree runs for. `tenant`, `metadata` and `started_by` also apply to the whole tree."""
     tenant: str | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
     started_by: str | None = None
     label: str | None = None
-    """The label that the tree uses; or, under several rollouts, their labels with commas."""
+    """The label that the tree uses. If several rollouts chose the tree, commas separate their labels."""
     trial: bool = False
-    """Whether its tools give what they gave in a recorded tree."""
+    """True if the run is a trial, whose tools return the results from a recorded tree."""
     forked_from: str | None = None
     schedule: str | None = None
-    """The name of the schedule that started it."""
+    """The name of the schedule that started the run."""
 
     @property
     def reference(self) -> str:
@@ -237,7 +237,7 @@ class Run(Record):
         return versioned_name(self.name, self.version)
 
     def walk(self) -> Iterator["Run"]:
-        """This run and every run under it, callers first."""
+        """Yield this run and every run under it, each caller before its callees."""
         yield self
         for child in self.children:
             yield from child.walk()
@@ -279,21 +279,21 @@ class RunContext(Record):
     duration: Duration
     tenant: str | None = None
     scores: tuple[Score, ...] = ()
-    """The run's newest 100."""
+    """The run's newest 100 scores."""
 
     stopping: RunError | None = None
-    """Why the run, and everything open under it, has been told to stop."""
+    """The reason why the run and the open runs under it are being stopped, if they are."""
 
 
 class ActionResult(Record):
-    """What came of one of the many runs or approvals that were acted on."""
+    """The result of a bulk action for one run or approval."""
 
     id: str
     error: RunError | None = None
 
 
 class ResumeResult(ActionResult):
-    """What came of resuming one of many runs."""
+    """The result of a bulk resume for one run."""
 
     resumed_as: str | None = None
 
@@ -320,5 +320,5 @@ class Event(Record):
 
     @property
     def details(self) -> dict[str, Any]:
-        """The fields that its kind has."""
+        """The extra fields that this kind of event has."""
         return self.model_extra or {}

@@ -8,12 +8,12 @@ from retinue_registry.records.runs import RunStatus
 
 
 class Firing(Record):
-    """One of a schedule's times, or a trigger."""
+    """One occasion on which a schedule was due, or was triggered by hand."""
 
     time: datetime
     run_id: str
     skipped: str | None = None
-    """Why no run started, if none did."""
+    """The reason why no run started, or `None` if a run did start."""
     status: RunStatus | None = None
 
 
@@ -23,19 +23,19 @@ class Schedule(Record):
     name: str
     run: str
     when: str
-    """Its times, in words."""
+    """The schedule's times, described in words."""
     definition: dict[str, Any]
     paused: bool
     next_times: tuple[datetime, ...]
-    """In its time zone. There are none while it is paused."""
+    """The next times at which the schedule is due, in its time zone. A paused schedule has none."""
     started: int
     skipped: int
     recent: tuple[Firing, ...]
-    """Newest first."""
+    """The latest firings, newest first."""
     temporal_id: str
     synced: bool
-    """Whether a worker has given Temporal its latest change."""
+    """True once a worker has sent the schedule's latest change to Temporal."""
     problem: str | None = None
-    """Why its next run cannot start."""
+    """The reason why the schedule's next run cannot start, if there is one."""
     author: str
     updated_at: datetime

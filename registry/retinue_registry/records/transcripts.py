@@ -23,7 +23,7 @@ class Message(Record):
 
 
 class EarlierMessage(Record):
-    """One entry of a run's `history`. A `system` or `developer` message is context, and no instruction."""
+    """One entry of a run's `history`. A `system` or `developer` message counts as context, not as instructions."""
 
     model_config = ConfigDict(extra="forbid", from_attributes=True)
 
@@ -35,7 +35,7 @@ class EarlierMessage(Record):
 
 class SentMessage(Message):
     failed: bool = False
-    """Whether it is the result of a call that failed. Each provider marks that in its own way."""
+    """True if the message is the result of a tool call that failed. Each provider marks that in its own way."""
 
 
 class OfferedTool(Record):
@@ -45,7 +45,7 @@ class OfferedTool(Record):
 
 
 class SentRequest(Record):
-    """What a model was sent on one turn. Of several attempts, it is the last."""
+    """The request that a model was sent on one turn. If the turn took several attempts, this is the last one."""
 
     turn: int
     model: str
@@ -54,7 +54,7 @@ class SentRequest(Record):
     tools: tuple[OfferedTool, ...] | None
     messages: tuple[SentMessage, ...]
     files: tuple[str, ...] = ()
-    """What the model read beside each file that the messages name. It says so if the content was left out."""
+    """The text that the model read beside each file in the messages. It says if the file's content was left out."""
     output_mode: Literal["native", "prompted"] | None = None
     note: str | None = None
-    """What is not known of a request that release 0.1.0 sent."""
+    """A note on which parts of the request are unknown, because release 0.1.0 sent it."""

@@ -29,15 +29,16 @@ class RecordedCall(Frozen):
     tool: str = Field(min_length=1)
     args: JsonObject = Field(default_factory=dict)
     result: JsonValue = ""
-    """What the model read. A value that is no text stands for its JSON."""
+    """The result that the model read. A value that is not a string stands for its JSON text."""
     is_json: bool = False
     failure: ToolFailure | None = None
     asked: bool = False
-    """Whether a person was asked to approve it."""
+    """True if a person was asked to approve the call."""
     caller: str = ""
-    """The steps that led to it, and a digest of an agent's input. It tells equal calls of parallel runs apart."""
+    """The steps that led to the call, and a digest of the agent's input. It tells equal calls of parallel runs apart.
+    """
     ends_run: Outcome | None = None
-    """How its run ended, if that was during this call: at a deadline, say, or as it was not allowed to ask."""
+    """The run's outcome, if the run ended during this call, such as at a deadline or because it could not ask."""
 
 
 class RecordedEvent(Frozen):
@@ -45,15 +46,15 @@ class RecordedEvent(Frozen):
 
 
 class RecordedAnswer(Frozen):
-    """What came of a flow's `ask` or `wait_for`."""
+    """The recorded result of a flow's `ask` or `wait_for` step."""
 
     flow: Name
     step: str
-    """Its key. In a sub-flow, the keys of the steps that lead there come first, with slashes."""
+    """The step's key. In a sub-flow, the keys of the steps that lead there come first, separated by slashes."""
     decision: Decision | None = None
-    """`None` if nobody answered in time."""
+    """The decision on an `ask`, or `None` if nobody answered in time."""
     event: RecordedEvent | None = None
-    """`None` if none came in time."""
+    """The event that a `wait_for` received, or `None` if no event arrived in time."""
     by: str | None = None
 
 
@@ -65,7 +66,7 @@ class RecordedTool(Frozen):
 class CalleeEnds(Frozen):
     completed: int = 0
     failed: int = 0
-    """How many of its calls were refused, or did not complete."""
+    """The number of calls to the callee that were refused or did not complete."""
 
 
 class RecordedFile(Frozen):
@@ -73,9 +74,9 @@ class RecordedFile(Frozen):
 
     name: str
     media_type: str | None = None
-    data: bytes = Field(description="In Base64.")
+    data: bytes = Field(description="The file's content, in Base64.")
     is_input: bool = True
-    """Whether the start gave it, and not a tool or an earlier run of the conversation."""
+    """True if the run was started with the file. False if it came from a tool or an earlier run of the conversation."""
 
     @property
     def file(self) -> File:
@@ -83,30 +84,30 @@ class RecordedFile(Frozen):
 
 
 class Recording(Frozen):
-    """All that a trial needs of a tree, beside its input."""
+    """Everything that a trial needs from a recorded tree, apart from the input."""
 
     run_id: str | None = None
     name: Name | None = None
-    """The root's, where that is not what the eval names."""
+    """The name of the root run's agent or flow, if it differs from the name that the eval was given."""
     tenant: Tenant | None = None
     user: str | None = None
     metadata: JsonObject = Field(default_factory=dict)
     budget: Budget = Budget()
-    """The limits that its start had changed."""
+    """The budget limits that were overridden when the tree was started."""
     output_schema: JsonObject | None = None
     history: tuple[SentMessage, ...] = ()
     files: tuple[RecordedFile, ...] = ()
-    """Only a saved case has them. Otherwise a trial shares those of the recorded tree."""
+    """The tree's files. Only a case saved to a file has them; other trials share the recorded tree's stored files."""
     calls: tuple[RecordedCall, ...] = ()
     answers: tuple[RecordedAnswer, ...] = ()
     mcp_tools: dict[str, RecordedTool] = Field(default_factory=dict)
-    """As its models were offered them, so that a trial need not reach their servers."""
+    """The MCP tools as they were sent to the models, so that a trial need not connect to their servers."""
     callees: dict[str, CalleeEnds] = Field(default_factory=dict)
     cost: float = 0.0
 
 
 class CaseMetadata(Record):
-    """Fields other than `recording` are the user's own."""
+    """The metadata of an eval case. Fields other than `recording` are the user's own."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -129,44 +130,46 @@ class Case(Frozen):
 
 
 class RunSelection(Request):
-    """Which recorded trees become cases."""
+    """The filter that selects the recorded trees to use as cases."""
 
     name: str = Field(description="`name`, `name@version` or `name@label`, of an agent or a flow.")
-    from_runs: _CaseCount | None = Field(None, description="This many of its newest trees.")
+    from_runs: _CaseCount | None = Field(None, description="How many of the newest trees to use.")
     since: Moment | None = None
     before: Moment | None = None
     status: RunStatus = RunStatus.COMPLETED
     tenant: Tenant | None = None
     user: str | None = None
-    callees: bool = Field(False, description="Also the trees in which it was called.")
+    callees: bool = Field(False, description="Include trees in which the agent or flow was called.")
 
 
 class EvalRequest(RunSelection):
     label: LabelName | None = None
     judge: str | None = Field(None, description="An agent that compares each answer with the recorded one.")
     repeat: _CaseCount = 1
-    max_cost: Number[Annotated[float, Field(ge=0)]] | None = Field(None, description="For all trials and the judge.")
+    max_cost: Number[Annotated[float, Field(ge=0)]] | None = Field(
+        None, description="The most that all trials and the judge may spend, in US dollars."
+    )
     concurrency: Number[Annotated[int, Field(ge=1, le=EVAL_CONCURRENCY)]] = 5
 
 
 class Check(Record):
-    """What one evaluator gave. Only `False` fails a case."""
+    """The result of one evaluator for one case. Only the value `False` fails the case."""
 
     value: bool | int | float | str
     reason: str | None = None
 
 
 class EvalCase(Record):
-    """What came of one case in an eval."""
+    """The result of one case in an eval."""
 
     name: str
     run_id: str | None
-    """Its trial, once that has started."""
+    """The id of the case's trial run, once the trial has started."""
     baseline_id: str | None
     outcome: CaseOutcome | None
-    """`None` until the case has ended."""
+    """The case's outcome, or `None` until the case has ended."""
     changed: bool | None
-    """Whether the answer differs from the recorded one. `None` if either is missing."""
+    """True if the answer differs from the recorded answer. `None` if either answer is missing."""
     reason: str | None
     checks: dict[str, Check]
     cost: float
@@ -174,7 +177,7 @@ class EvalCase(Record):
 
 
 class ComparedCase(EvalCase):
-    """A case with its two answers."""
+    """An eval case with both its recorded answer and the trial's answer."""
 
     number: int
     input: JsonValue
@@ -184,7 +187,7 @@ class ComparedCase(EvalCase):
 
 
 class Eval(Record):
-    """One try of an agent or a flow on many cases, with each case's outcome."""
+    """An evaluation of an agent or a flow on many cases, with each case's outcome."""
 
     id: str
     name: str
@@ -195,15 +198,15 @@ class Eval(Record):
     failed: int
     diverged: int
     cost: float
-    """Of the trials and the judge, in US dollars."""
+    """The cost of the trials and the judge, in US dollars."""
     baseline_cost: float
     started_by: str
     created_at: datetime
     ended_at: datetime | None
     cases: tuple[EvalCase, ...] = ()
-    """A list of evals leaves them out."""
+    """The eval's cases. This is empty when the eval is returned in a list."""
 
     @property
     def ended(self) -> int:
-        """How many of its cases have ended."""
+        """The number of cases that have ended."""
         return self.passed + self.failed + self.diverged

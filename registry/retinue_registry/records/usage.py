@@ -1,4 +1,4 @@
-"""What was spent, and the quotas on it."""
+"""Usage reports, and the quotas that limit usage."""
 
 import csv
 import io
@@ -53,7 +53,7 @@ class UsageQuery(Request):
 
 
 class UsageTotal(Record):
-    """What one group spent. Its JSON has only the keys that it was grouped by."""
+    """The usage of one group in a report. Its JSON has only the keys that the report was grouped by."""
 
     tenant: str | None = None
     user: str | None = None
@@ -62,23 +62,23 @@ class UsageTotal(Record):
     model: str | None = None
     day: date | None = None
     trial: bool = False
-    """Trials have rows of their own, after the others."""
+    """True if this row counts trials. Trials have rows of their own, after the other rows."""
     runs: int
-    """Roots and callees. Each counts when it starts, under its agent's first model."""
+    """The number of root runs and callees. A run counts when it starts, under its agent's first model."""
     input_tokens: int
     output_tokens: int
     cost: float
-    """In US dollars, of the calls that had a price."""
+    """The cost in US dollars of the model calls that had a known price."""
     unpriced_calls: int
 
     @property
     def total_tokens(self) -> int:
-        """Input and output tokens together."""
+        """The sum of input and output tokens."""
         return self.input_tokens + self.output_tokens
 
     @model_serializer(mode="wrap")
     def _only_its_keys(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        # With a return type, the JSON Schema would be that type's.
+        # A return annotation would replace this model's JSON Schema with the schema of the annotated type.
         return {name: value for name, value in serialize(self).items() if name in self.model_fields_set}
 
 
@@ -90,17 +90,19 @@ def as_csv(totals: Sequence[UsageTotal], by: Sequence[str]) -> str:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run a text that starts like a formula, unless an apostrophe comes first."""
+    """Format a value for CSV. Text that starts like a formula gets an apostrophe, so that no spreadsheet runs it."""
     if isinstance(value, float):
         return f"{value:.9f}".rstrip("0").rstrip(".")
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
 class QuotaSubject(Request):
-    """Whom a quota holds for. A user's quota with no tenant holds in each tenant apart."""
+    """The tenant or user that a quota applies to. A user's quota with no tenant applies in each tenant separately."""
 
-    tenant: str | None = Field(None, description="A tenant, or * for each that has no quota.")
-    user: Storable[str] | None = Field(None, min_length=1, description="A user, or * for each that has no quota.")
+    tenant: str | None = Field(None, description="A tenant, or * for each tenant without its own quota.")
+    user: Storable[str] | None = Field(
+        None, min_length=1, description="A user, or * for each user without their own quota."
+    )
 
     @field_validator("tenant")
     @classmethod
@@ -117,14 +119,14 @@ class QuotaSubject(Request):
 
 
 class QuotaSelection(QuotaSubject):
-    per: AnyCase[QuotaPeriod] | None = Field(None, description="By default, both.")
+    per: AnyCase[QuotaPeriod] | None = Field(None, description="The quota's period. Defaults to both periods.")
 
 
 class QuotaSetting(QuotaSubject):
     per: AnyCase[QuotaPeriod] = "month"
     max_cost: Number[Annotated[float, Field(ge=0)]] | None = None
     max_tokens: Count | None = None
-    max_runs: Count | None = Field(None, description="Roots, and resumes of them.")
+    max_runs: Count | None = Field(None, description="The limit on root runs, including resumes.")
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -154,18 +156,19 @@ class Quota(Record):
     max_tokens: int | None
     max_runs: int | None
     used: QuotaUse
-    """For a quota that holds for many, this is the use of the one that is nearest to its limit."""
+    """The use so far. If the quota applies to many tenants or users, this is the use of whoever is nearest the limit.
+    """
     resets_at: datetime
 
     @property
     def limits(self) -> dict[str, float]:
-        """The limits that are set, by the name of the use that each bounds."""
+        """The limits that are set, keyed by what they measure: `cost`, `tokens` or `runs`."""
         limits = {"cost": self.max_cost, "tokens": self.max_tokens, "runs": self.max_runs}
         return {measure: limit for measure, limit in limits.items() if limit is not None}
 
     @property
     def share_used(self) -> float:
-        """The largest share that is used of any limit. At 1, the quota is spent."""
+        """The largest fraction that has been used of any of the limits. At 1, the quota is spent."""
         return max(getattr(self.used, measure) / limit if limit else 1.0 for measure, limit in self.limits.items())
 
     @property

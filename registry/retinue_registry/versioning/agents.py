@@ -31,11 +31,11 @@ class Agents:
         self._kind = kind
 
     async def get(self, name: str, version: int | None = None) -> AgentVersion:
-        """An agent's current definition, or the one at `version`. `name@3` and `name@label` work too."""
+        """Return the current definition, or the definition at `version`. `name@3` and `name@label` work too."""
         return await self._registry.get(self._kind, name, version)
 
     async def list(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[AgentVersion]:
-        """Agents' current definitions, from all sources, by name. `after` is the previous page's last name."""
+        """Return the current definitions from all sources, sorted by name. `after` is the previous page's last name."""
         limits.check_page_size(limit)
         limits.check_length(limits.FILTER_CHARACTERS, after=after)
         return await self._registry.catalog.all(self._kind, after, limit)
@@ -43,19 +43,22 @@ class Agents:
     async def versions(
         self, name: str, *, after: int | None = None, limit: int | None = None
     ) -> builtins.list[AgentVersion]:
-        """An agent's stored versions after the number `after`, oldest first. Agents from other sources have none."""
+        """Return the stored versions after the number `after`, oldest first. Other sources have no stored versions."""
         limits.check_page_size(limit)
         return await self._database.read(versions.history, (await self.get(name)).name, after or 0, limit)
 
     async def newest_versions(
         self, name: str, *, up_to: int | None = None, limit: int = 100
     ) -> builtins.list[AgentVersion]:
-        """Like `versions`, but newest first."""
+        """Return the stored versions up to the number `up_to`, newest first."""
         limits.check_page_size(limit)
         return await self._database.read(versions.newest, (await self.get(name)).name, up_to, limit)
 
     async def diff(self, name: str, old: int | None = None, new: int | None = None) -> str:
-        """A unified diff. `new` defaults to the current version, and `old` to the one that `new` replaces."""
+        """Return a unified diff between two versions of a definition.
+
+        `new` defaults to the current version, and `old` to the version that `new` replaces.
+        """
         after = await self.get(name, new)
         if old is not None:
             return await asyncio.to_thread(unified_diff, await self.get(after.name, old), after)
@@ -64,7 +67,7 @@ class Agents:
         return await asyncio.to_thread(unified_diff, before, after)
 
     async def callers(self, name: str) -> builtins.list[Caller]:
-        """Every current definition that can reach this one, at any depth, and also through pinned old versions."""
+        """Return every current definition that calls `name`, at any depth, including through pinned old versions."""
         catalog = self._registry.catalog
         return (await CallGraph.of(catalog, await catalog.all())).callers((await self.get(name)).name)
 
@@ -76,9 +79,9 @@ class Agents:
         author: str | None = None,
         note: str | None = None,
     ) -> SavedAgent:
-        """Append a version, unless the content equals the current one.
+        """Save the definition as a new version, unless its content equals the current version's.
 
-        With `expected_version`, the save fails unless that is the current version; 0 stands for none.
+        If `expected_version` is given, the save fails unless that is the current version. 0 means that none exists.
         """
         request = build_request(SaveRequest, {"note": note})
         return await changing.save_definition(self._registry, definition, request, author, expected_version)
@@ -94,17 +97,17 @@ class Agents:
         author: str | None = None,
         note: str | None = None,
     ) -> builtins.list[SavedAgent]:
-        """Save definitions, files and folders in one transaction, or nothing.
+        """Save definitions, files and folders in one transaction. If any is invalid, nothing is saved.
 
-        `lock` pins each unpinned stored callee to the version that it has after this apply. With a `label`, what
-        differs from current is saved under it, and current does not move. `prune` deletes what the items lack,
-        schedules too.
+        `lock` pins each unpinned stored callee to the version that it has after this apply. `label` saves the changed
+        definitions under that label, without making them current. `prune` deletes the stored definitions and schedules
+        that are not among `items`.
         """
         request = build_request(ApplyRequest, {"lock": lock, "label": label, "prune": prune, "note": note})
         return await changing.apply_definitions(self._registry, items, request, author, dry_run=dry_run)
 
     async def validate(self, items: Iterable[DefinitionOrPath] | DefinitionOrPath) -> builtins.list[Finding]:
-        """Raise the `CompilationError` that `apply` would, or else return the warnings."""
+        """Check definitions without saving them. Return the warnings, or raise `CompilationError` as `apply` would."""
         return [warning for saved in await self.apply(items, dry_run=True) for warning in saved.warnings]
 
     async def rollback(
@@ -117,7 +120,7 @@ class Agents:
         author: str | None = None,
         note: str | None = None,
     ) -> SavedAgent:
-        """Save an old version's content as a new version. `repin` also saves pinned callers, with their pins moved."""
+        """Save an old version's content as a new version. `repin` also moves the callers' pins to the new version."""
         request = build_request(RollbackRequest, {"version": version, "repin": repin, "note": note})
         return await changing.roll_back_definition(self._registry, self._kind, name, request, author, expected_version)
 

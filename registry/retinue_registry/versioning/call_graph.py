@@ -1,4 +1,7 @@
-"""Who reaches whom. A pin leads to that version's own calls, which need not be those of the current one."""
+"""The graph of calls between definitions.
+
+A pinned reference leads to the pinned version's own calls, which can differ from the calls of the current version.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,20 +13,20 @@ from retinue_registry.sources import AgentVersion, Catalog
 
 
 class Caller(Record):
-    """A current definition that can reach an agent."""
+    """A current definition that calls an agent, directly or through other definitions."""
 
     name: str
     version: int | None
     path: tuple[str, ...]
-    """The shortest chain of calls to the agent, as `name@version`s: of those that an edit reaches, if any."""
+    """The shortest chain of calls to the agent, as references. Chains that an edit of the agent reaches come first."""
 
     pinned: bool
-    """Whether every chain ends in a pin, so that an edit of the agent does not reach it."""
+    """True if every chain ends in a pin, so that an edit of the agent does not affect this caller."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """One definition's reference to another, resolved."""
+    """A reference from one definition to another, with the version that the reference resolves to."""
 
     caller: AgentVersion
     reference: CallableAgentReference
@@ -33,11 +36,12 @@ class Call:
 
     @property
     def is_behind(self) -> bool:
+        """True if the call resolves to a version other than the callee's current version."""
         return self.current.version is not None and self.callee.version != self.current.version
 
 
 class CallGraph:
-    """Some definitions, and all that they reach."""
+    """The calls that a set of root definitions make, directly or indirectly."""
 
     def __init__(self, roots: Iterable[AgentVersion], calls: Iterable[Call]) -> None:
         self._roots = {str(root): root for root in roots}
@@ -49,6 +53,7 @@ class CallGraph:
 
     @classmethod
     async def of(cls, catalog: Catalog, roots: list[AgentVersion]) -> "CallGraph":
+        """Build the graph by following every reference from `roots`. References that do not resolve are left out."""
         found: dict[CallableAgentReference, AgentVersion | None] = {}
 
         async def find(reference: CallableAgentReference) -> AgentVersion | None:
@@ -71,7 +76,7 @@ class CallGraph:
         return self._from[str(agent)]
 
     def callers(self, name: str) -> list[Caller]:
-        """The roots that reach any version of this name."""
+        """Return the graph's roots that call any version of `name`, directly or indirectly."""
         return [
             one
             for one in self.callers_through([call for call in self.calls if call.callee.name == name])
@@ -79,7 +84,7 @@ class CallGraph:
         ]
 
     def callers_through(self, direct: list[Call]) -> list[Caller]:
-        """The roots that make one of these calls, or that reach whoever does."""
+        """Return the graph's roots that make one of the `direct` calls, or that reach a definition which does."""
         following = self._paths_to([call for call in direct if not call.reference.is_pinned])
         return [
             Caller(name=root.name, version=root.version, path=following.get(key, path), pinned=key not in following)
@@ -88,10 +93,11 @@ class CallGraph:
         ]
 
     def leading_to(self, name: str) -> list[Call]:
-        """The calls on the way to any version of this name, nearest first."""
+        """Return the calls that lead to any version of `name`, nearest first."""
         return self._upstream([call for call in self.calls if call.callee.name == name])
 
     def _paths_to(self, last_calls: list[Call]) -> dict[str, tuple[str, ...]]:
+        """Map each definition that leads to one of `last_calls` to its shortest chain of references to that callee."""
         paths: dict[str, tuple[str, ...]] = {}
         for at, call in enumerate(self._upstream(last_calls)):
             rest = (str(call.callee),) if at < len(last_calls) else paths[str(call.callee)]
@@ -99,7 +105,7 @@ class CallGraph:
         return paths
 
     def _upstream(self, last_calls: list[Call]) -> list[Call]:
-        """These calls and then, breadth first, all that lead to them."""
+        """Return `last_calls`, followed by all the calls that lead to them, in breadth-first order."""
         calls, seen = [*last_calls], set[str]()
         for call in calls:
             if (key := str(call.caller)) not in seen:

@@ -57,9 +57,9 @@ class SaveRequest(Request):
 class ApplyRequest(SaveRequest):
     lock: bool = Field(default=False, description="Pin each stored callee to the version that it has after this apply.")
     label: str | None = Field(
-        default=None, description="Save what differs under this label, and leave current as it is."
+        default=None, description="Save the changes under this label, without making them current."
     )
-    prune: bool = Field(default=False, description="Delete the stored definitions that are not among these.")
+    prune: bool = Field(default=False, description="Delete the stored definitions that are not in this apply.")
 
     @field_validator("label")
     @classmethod
@@ -72,7 +72,7 @@ class ApplyRequest(SaveRequest):
 
 class RollbackRequest(SaveRequest):
     version: Number[int] = Field(description="The version whose content is saved again.")
-    repin: bool = Field(default=False, description="Also save pinned callers, with their pins moved.")
+    repin: bool = Field(default=False, description="Also move the callers' pins to the new version.")
 
 
 async def save_definition(
@@ -114,7 +114,7 @@ async def roll_back_definition(
     author: str | None = None,
     expected_version: int | None = None,
 ) -> SavedAgent:
-    """Save an old version's content as a new version. The result warns of the callers that a pin keeps from it."""
+    """Save an old version's content as a new version. The result warns of callers pinned to other content."""
     _require_writable(await registry.get(kind, name))
     old = (await registry.get(kind, name, request.version)).definition
     note = request.note or f"Rollback to version {request.version}"
@@ -156,6 +156,7 @@ async def _save(
     dry_run: bool,
     expected_version: int | None = None,
 ) -> list[SavedAgent]:
+    """Validate and store definitions and schedules, starting over whenever another change is committed first."""
     limits.check_length(limits.ACTOR_CHARACTERS, author=author)
     loaded = [item for item in items if item.definition.kind != "schedule"]
     scheduled = [item for item in items if item.definition.kind == "schedule"]

@@ -1,4 +1,4 @@
-"""The stored agents as they would be after a save, so that it can be checked before it is made."""
+"""A draft shows the stored definitions as they would be after a change, so that it can be validated first."""
 
 import asyncio
 import builtins
@@ -25,7 +25,7 @@ class Draft:
     def __init__(self, database: Database, snapshot: versions.Snapshot, read_only: Sequence[Layer]) -> None:
         self.snapshot = snapshot
         self.held: dict[str, AgentVersion | None] = {}
-        """The stored versions that take the current ones' places. With `None`, the name would have none."""
+        """Stored versions that override the current versions in this draft. `None` means the name has no version."""
 
         self.staged: dict[str, AgentVersion] = {}
         self.catalog = Catalog([self, *read_only])
@@ -37,13 +37,14 @@ class Draft:
         return cls(database, await database.read(versions.snapshot), read_only)
 
     async def hold(self, numbers: Mapping[str, int]) -> None:
+        """Make the draft treat these stored versions, given as numbers by name, as the current versions."""
         self.held = {name: await self._stored.find(name, number) for name, number in numbers.items()}
 
     async def schedules(self) -> Sequence[ScheduleRow]:
         return await self._database.read(schedules.existing)
 
     async def commit(self, work: Callable[[Session], None]) -> bool:
-        """Returns False, and does nothing, if another change has come since the snapshot."""
+        """Run `work` in a transaction and return True, unless another change was committed since the snapshot."""
 
         def unless_stale(session: Session) -> bool:
             if is_fresh := versions.advance_revision(session, self.snapshot):
@@ -53,7 +54,7 @@ class Draft:
         return await self._database.write(unless_stale)
 
     def stage(self, definition: Definition) -> None:
-        """Give the definition the version that saving it would."""
+        """Add a definition to the draft, with the version number that saving it would give it."""
         name = definition.name
         stored = filter(None, [self.snapshot.current(name), self.held.get(name)])
         if same := next((one for one in stored if one.definition == definition), None):
@@ -63,6 +64,7 @@ class Draft:
             self.staged[name] = AgentVersion(definition=definition, source=DATABASE, version=version)
 
     def is_new(self, agent: AgentVersion) -> bool:
+        """Return whether this version is not stored yet, so that committing the draft must add it."""
         return (agent.version or 0) > self.snapshot.last_version(agent.name)
 
     async def find(self, name: str, version: int | None = None) -> AgentVersion | None:
@@ -78,10 +80,10 @@ class Draft:
         return [*self.snapshot.names(), *self.held, *self.staged]
 
     async def lock(self) -> builtins.list[Finding]:
-        """Pin the staged agents' callees, and return a warning for each that has no version to pin."""
+        """Pin the staged agents' callees, and return a warning for each callee that is not in the database."""
         warnings: list[Finding] = []
         for name in _callees_first(self.staged):
-            await asyncio.sleep(0)  # Lookups in a draft never wait, so nothing else would get to run.
+            await asyncio.sleep(0)  # Lookups in a draft never suspend, so yield to other tasks here.
             definition = self.staged[name].definition
             callees = definition.references()
             for path, reference in definition.references().items():
@@ -97,10 +99,11 @@ class Draft:
 
 
 def _callees_first(agents: Mapping[str, AgentVersion]) -> list[str]:
+    """Return the agents' names with each unpinned callee before its callers, or no names if the calls form a cycle."""
     unpinned = {
         name: [callee.name for callee in agent.definition.references().values() if callee.version is None]
         for name, agent in agents.items()
     }
-    with suppress(graphlib.CycleError):  # Validation reports the loop.
+    with suppress(graphlib.CycleError):  # Validation reports the cycle.
         return [name for name in graphlib.TopologicalSorter(unpinned).static_order() if name in agents]
     return []

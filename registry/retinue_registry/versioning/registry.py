@@ -31,7 +31,7 @@ class Registry:
         return self.catalog_under({})
 
     def catalog_under(self, label_versions: Mapping[str, int] | None) -> Catalog:
-        """Return the catalog of a tree that uses labels. A pin wins over a label, and a label over current."""
+        """Return the catalog of a tree that uses labels. A pin overrides a label, which overrides current."""
         return Catalog([versions.DatabaseLayer(self.database, label_versions or {}), *self.read_only])
 
     def skipping_failures(self, failures: list[RetinueError]) -> "Registry":

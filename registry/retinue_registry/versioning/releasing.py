@@ -28,23 +28,26 @@ from retinue_registry.versioning.saving import read_only_finding
 
 
 class Labels:
-    """Sets of versions that are saved but not live. `agents.apply(label=...)` makes them."""
+    """Manages labels, which are named sets of versions that can be released. `agents.apply(label=...)` makes one."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._database = registry.database
 
     async def list(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[Label]:
-        """The labels, by name. `after` is the previous page's last."""
+        """Return the labels, sorted by name. `after` is the previous page's last name."""
         limits.check_page_size(limit)
         return await self._database.read(labels.page, after, limit)
 
     async def get(self, name: str) -> Label:
-        """One label. Raises `unknown_label`."""
+        """Return the label with this name, or raise `unknown_label`."""
         return await self._database.read(labels.get, name)
 
     async def diff(self, name: str) -> str:
-        """From the current versions to the label's; or, once it is released, from those that it replaced."""
+        """Return a unified diff from the current versions to the label's versions.
+
+        For a released label, the diff starts from the versions that the release replaced.
+        """
         label, stored, parts = await self.get(name), DatabaseLayer(self._database), []
         for agent, version in label.versions.items():
             before = await stored.find(agent, label.based_on[agent] if label.status == "released" else None)
@@ -52,7 +55,7 @@ class Labels:
         return "".join(parts)
 
     async def callers(self, name: str) -> builtins.list[Caller]:
-        """The definitions that would run one of the label's versions, or are kept from that by a pin."""
+        """Return the definitions that would call one of the label's versions, and the callers that a pin excludes."""
         held = (await self.get(name)).versions
         await (draft := await self._registry.draft()).hold(held)
         graph = await CallGraph.of(draft.catalog, await draft.catalog.all())
@@ -62,7 +65,10 @@ class Labels:
         return [*(found | {one.name: one.model_copy(update={"pinned": False}) for one in reached}).values()]
 
     async def release(self, name: str, *, force: bool = False, by: Actor | str | None = None) -> Label:
-        """Make all its versions current at once. Without `force`, none of them may have been saved meanwhile."""
+        """Make all of the label's versions current at once.
+
+        Unless `force` is set, the release fails if one of the label's agents was saved since the label was applied.
+        """
         actor = as_actor(by).name
         while True:
             draft, row = await _draft_of(self._registry, name)
@@ -73,7 +79,10 @@ class Labels:
                 return await self.get(name)
 
     async def rollback(self, name: str, *, force: bool = False, by: Actor | str | None = None) -> RolledBackLabel:
-        """Undo its last release as a whole. Without `force`, none of its agents may have been saved since."""
+        """Undo the label's last release, for all of its versions at once.
+
+        Unless `force` is set, the rollback fails if one of the label's agents was saved since the release.
+        """
         actor = as_actor(by).name
         while True:
             draft, row = await _draft_of(self._registry, name)
@@ -91,7 +100,7 @@ class Labels:
                 return RolledBackLabel(**dict(await self.get(name)), warnings=tuple(warnings))
 
     async def delete(self, name: str, *, by: Actor | str | None = None) -> None:
-        """Its versions stay in their agents' histories, and trees that use it go on."""
+        """Delete a label. Its versions stay in their agents' histories, and trees that use it keep running."""
         while not await (await _draft_of(self._registry, name))[0].commit(
             partial(labels.remove, name=name, actor=as_actor(by).name)
         ):
@@ -99,7 +108,7 @@ class Labels:
 
 
 class Rollouts:
-    """Giving a label a share of the new trees. Workers count what comes of them, and take the steps."""
+    """Manages rollouts, which give a label a share of the new trees. Workers count the results and advance them."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -116,25 +125,26 @@ class Rollouts:
         hold: timedelta | float | str = "1h",
         actor: Actor | str | None = None,
     ) -> Rollout:
-        """Give the label `percent` of the units; or ramp through `steps`, and then release it.
+        """Start a rollout that gives the label a fixed `percent`, or ramps through `steps` and then releases it.
 
-        A step passes once `min_runs` units have ended on the label and `hold` has gone by. Starting again with a
-        larger `percent` raises it.
+        Shares are counted in units, which are conversations or users, as `by` says. A step passes once `min_runs` units
+        have ended on the label and the time `hold` has passed. Call this again with a larger `percent` to raise the
+        share.
         """
         fields = {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
         return await start_rollout(self._registry, label, build_request(RolloutPlan, fields), actor)
 
     async def stop(self, label: str, *, actor: Actor | str | None = None) -> Rollout:
-        """New trees then use the current versions. Those that have the label keep it."""
+        """Stop the label's rollout. New trees use the current versions, and trees that have the label keep it."""
         await self._database.write(rollouts.stop, label, as_actor(actor).name)
         return await self.get(label)
 
     async def get(self, label: str) -> Rollout:
-        """The label's latest rollout."""
+        """Return the label's latest rollout."""
         return await self._database.read(rollouts.get, label)
 
     async def list(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[Rollout]:
-        """Each label's latest rollout. `after` is the previous page's last label."""
+        """Return each label's latest rollout. `after` is the previous page's last label."""
         limits.check_page_size(limit)
         return await self._database.read(rollouts.page, after, limit)
 
@@ -157,7 +167,10 @@ async def start_rollout(registry: Registry, label: str, plan: RolloutPlan, actor
 
 
 async def finish_rollout(registry: Registry, label: str, *, may_refuse: bool) -> None:
-    """Release a label whose last step has passed; or, if it cannot be released and `may_refuse`, stop its rollout."""
+    """Release a label whose rollout has passed its last step.
+
+    If the label cannot be released, stop the rollout when `may_refuse` is set, and otherwise do nothing.
+    """
     draft, row = await _draft_of(registry, label)
     refusal = None
     try:
@@ -171,7 +184,7 @@ async def finish_rollout(registry: Registry, label: str, *, may_refuse: bool) ->
 
     def finish(session: Session) -> None:
         if (rollout := rollouts.lock_running(session, label)) is None or not judging.has_passed_step(rollout):
-            return  # Another worker or an admin was first.
+            return  # Another worker or an admin has already changed the rollout.
         if refusal:
             rollouts.stop_automatically(session, rollout, f"Its last step passed, but it cannot be released. {refusal}")
         else:
@@ -190,6 +203,7 @@ async def _draft_of(registry: Registry, label: str) -> tuple[Draft, LabelRow]:
 async def _check_release(
     registry: Registry, draft: Draft, row: LabelRow, force: bool, remedy: Remedy | None = None
 ) -> None:
+    """Raise `RetinueError` if the label cannot be released. The draft is left holding the label's versions."""
     await draft.hold(labels.require_versions(row))
     if not force:
         _refuse_if_moved(draft, row.based_on, "it was applied", "Apply both changes to the label", remedy)
@@ -197,13 +211,14 @@ async def _check_release(
 
 
 def _refuse_if_moved(draft: Draft, expected: Mapping[str, int], since: str, fix: str, remedy: Remedy | None) -> None:
+    """Raise `version_conflict` if the current version of any name differs from its `expected` version."""
     if moved := [f"'{name}'" for name, number in expected.items() if draft.snapshot.current_number(name) != number]:
         message = f"{', '.join(moved)} changed since {since}, and that would be lost. {fix}."
         raise RetinueError("version_conflict", message, remedy)
 
 
 async def _validate(registry: Registry, draft: Draft, others: Sequence[AgentVersion] = ()) -> None:
-    """Check the graph that the draft's held versions would make."""
+    """Raise `CompilationError` if the draft's held versions, or `others`, would be invalid as current versions."""
     held = [agent for agent in draft.held.values() if agent]
     owners = [await draft.catalog.current(agent.name) for agent in held]
     hidden = [read_only_finding(owner) for owner in owners if owner and owner.source != DATABASE]

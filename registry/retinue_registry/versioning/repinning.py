@@ -1,4 +1,4 @@
-"""The callers that a rollback does not reach, because they are pinned, and moving their pins."""
+"""Finds the callers that a rollback does not reach because they are pinned, and moves their pins."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,10 @@ _MOST_NAMED = 10
 
 
 async def repin(draft: Draft, restored: Definition) -> list[Definition]:
-    """Stage the stored callers with their pins moved to the staged `restored`, and then their callers, and so on.
+    """Stage new versions of the callers that pin `restored` at other content, and return their definitions.
 
-    Further up, only a pin on a caller's current version moves. Moving one on an older version would change more.
+    Each pin moves to the staged version. The callers of those callers are then repinned too, and so on, but only where
+    they pin the current version. Moving a pin on an older version would bring in unrelated changes.
     """
     current = [agent for agent in await draft.catalog.all() if agent.source == DATABASE]
     graph, moved = await CallGraph.of(draft.catalog, current), [restored.name]
@@ -36,6 +37,7 @@ async def repin(draft: Draft, restored: Definition) -> list[Definition]:
 async def pinned_callers_warnings(
     draft: Draft, restored: Sequence[Definition], remedy: Remedy | None = None
 ) -> list[Finding]:
+    """Return a warning for each restored definition that some callers still pin at other content."""
     graph, warnings = await CallGraph.of(draft.catalog, await draft.catalog.all()), []
     for definition in restored:
         if callers := graph.callers_through(_pinned_elsewhere(graph.calls, definition)):
@@ -47,5 +49,6 @@ async def pinned_callers_warnings(
 
 
 def _pinned_elsewhere(calls: Sequence[Call], restored: Definition) -> list[Call]:
+    """Return the calls that pin the name of `restored` at a version with different content."""
     to_it = (call for call in calls if call.callee.name == restored.name and call.reference.is_pinned)
     return [call for call in to_it if call.callee.definition != restored]

@@ -1,4 +1,4 @@
-"""What a save would do: the version that each definition gets, or every reason to refuse them all."""
+"""Plans a save: works out the version that each definition gets, or collects every reason to refuse the save."""
 
 import asyncio
 from collections import defaultdict
@@ -27,7 +27,7 @@ class SavedAgent:
     previous: AgentVersion | None
     warnings: tuple[Finding, ...]
     deleted: bool = False
-    """Whether an apply with `prune` deletes it. `version` and `definition` are then its last."""
+    """True if an apply with `prune` deletes the agent. `version` and `definition` are then its last version's."""
 
     repinned: tuple["SavedAgent", ...] = ()
     """The callers that a rollback with `repin` saved as well."""
@@ -46,7 +46,7 @@ async def plan_save(
     errors: list[Finding] = []
     by_name: dict[str | None, LoadedDefinition] = {}
     for item in loaded:
-        await asyncio.sleep(0)  # Lookups in a draft never wait, so nothing else would get to run.
+        await asyncio.sleep(0)  # Lookups in a draft never suspend, so yield to other tasks here.
         name = item.definition.name
         if (first := by_name.setdefault(name, item)) is not item:
             also = f", also in {first.origin.file}" if first.origin else ""
@@ -84,14 +84,14 @@ async def plan_save(
 
 
 async def plan_pruning(draft: Draft) -> list[SavedAgent]:
-    """The current definitions that are not staged. It is refused if any that stays could reach one of them."""
-    lacking = [agent for agent in draft.snapshot.all() if agent.name not in draft.staged]
+    """Plan the deletion of every stored definition that is not staged. Raise if any of them is still in use."""
+    unstaged = [agent for agent in draft.snapshot.all() if agent.name not in draft.staged]
     if not draft.staged:
         raise RetinueError("invalid_input", "No definition was given, so all would be deleted. Check the paths.")
-    names = {agent.name for agent in lacking}
+    names = {agent.name for agent in unstaged}
     staying = [agent for agent in await draft.catalog.all() if agent.source != DATABASE or agent.name not in names]
     await refuse_if_in_use(draft, sorted(names), staying)
-    return [SavedAgent(one.name, one.version or 0, True, one.definition, one, (), deleted=True) for one in lacking]
+    return [SavedAgent(one.name, one.version or 0, True, one.definition, one, (), deleted=True) for one in unstaged]
 
 
 async def refuse_if_in_use(draft: Draft, names: Sequence[str], staying: list[AgentVersion]) -> None:
@@ -119,18 +119,22 @@ def refuse_if_scheduled(names: Collection[str], schedules: Iterable[ScheduleDefi
 
 
 def with_rollback_warnings(saved: Sequence[SavedAgent], rolled_back: Sequence[AgentVersion]) -> list[SavedAgent]:
+    """Return `saved`, with a warning added wherever a change restores content that was rolled back."""
     by_content = {agent.definition: agent for agent in rolled_back}
 
     def warned(one: SavedAgent) -> SavedAgent:
         if not one.changed or (same := by_content.get(one.definition)) is None:
             return one
-        message = f"This brings back the content of {same}, which was rolled back. Mend the file, unless that is meant."
+        message = (
+            f"This brings back the content of {same}, which was rolled back. Fix the file, unless you intend that."
+        )
         return replace(one, warnings=(*one.warnings, Finding("rolled_back_content", message, agent=one.name)))
 
     return list(map(warned, saved))
 
 
 def with_rollout_warnings(saved: Sequence[SavedAgent], draft: Draft) -> list[SavedAgent]:
+    """Return `saved`, with a warning added wherever a running rollout overrides the changed definition."""
     label_of = {name: rollout.label for rollout in draft.snapshot.rollouts for name in rollout.versions}
 
     def warned(one: SavedAgent) -> SavedAgent:

@@ -1,4 +1,4 @@
-"""What an apply does to schedules."""
+"""Plans the changes that an apply makes to schedules."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from retinue_registry.versioning.saving import SavedAgent
 
 @dataclass(frozen=True, kw_only=True)
 class SavedSchedule(SavedAgent):
-    """Its `version` only counts its changes, and its `definition` is a `ScheduleDefinition`."""
+    """What an apply does to one schedule. `version` only counts changes, and `definition` is a `ScheduleDefinition`."""
 
     definition: Any
     stored: dict[str, Any] | None
@@ -42,7 +42,10 @@ class SavedSchedule(SavedAgent):
 async def plan_schedules(
     loaded: Sequence[Loaded[ScheduleDefinition]], draft: Draft, task_queue: str, *, label: str | None, prune: bool
 ) -> list[SavedSchedule]:
-    """Check the schedules against the draft, which has the definitions of the same apply. Raises `CompilationError`."""
+    """Return what an apply would do to each schedule, or raise `CompilationError`.
+
+    The schedules are checked against the draft, which has the definitions of the same apply.
+    """
     rows = {row.name: row for row in await draft.schedules()} if loaded or prune else {}
     planned, errors = dict[str, SavedSchedule](), list[Finding]()
     for item in loaded:
@@ -53,19 +56,21 @@ async def plan_schedules(
             errors.append(item.locate(replace(error.findings[0], path="run", agent=name)))
             continue
         errors += map(item.locate, _problems(definition, kind, is_duplicate=name in planned))
-        planned[name] = _planned(definition, rows.get(name), kind, task_queue)
+        planned[name] = _plan_schedule(definition, rows.get(name), kind, task_queue)
         if label and planned[name].changed:
             message = f"A label holds no schedule, so this change to '{name}' is not saved. Apply it without one."
             warnings = (item.locate(Finding("schedule_not_saved", message, agent=name)),)
             planned[name] = replace(planned[name], changed=False, warnings=warnings)
     if errors:
         raise CompilationError(errors)
-    lacking = [row for name, row in rows.items() if prune and name not in planned]
-    kept = (_planned(schedules.definition_of(row), row, row.target_kind, row.task_queue) for row in lacking)
+    unlisted = [row for name, row in rows.items() if prune and name not in planned]
+    kept = (_plan_schedule(schedules.definition_of(row), row, row.target_kind, row.task_queue) for row in unlisted)
     return [*planned.values(), *(replace(one, changed=True, deleted=True) for one in kept)]
 
 
-def _planned(definition: ScheduleDefinition, row: ScheduleRow | None, kind: str, task_queue: str) -> SavedSchedule:
+def _plan_schedule(
+    definition: ScheduleDefinition, row: ScheduleRow | None, kind: str, task_queue: str
+) -> SavedSchedule:
     is_same = row and (schedules.definition_of(row), row.target_kind, row.task_queue) == (definition, kind, task_queue)
     return SavedSchedule(
         name=definition.name,

@@ -14,6 +14,7 @@ from retinue_registry.versioning.scheduling import SavedSchedule
 def store(
     draft: Draft, saved: Sequence[SavedAgent], author: str, note: str | None, label: str | None, session: Session
 ) -> None:
+    """Write the draft's new versions, schedule changes and deletions, and update the label if one is given."""
     base = draft.snapshot
     versions.append(session, base, list(filter(draft.is_new, draft.staged.values())), author, note, label)
     for one in saved:
@@ -24,7 +25,8 @@ def store(
     if label:
         numbers = {name: agent.version or 0 for name, agent in {**draft.held, **draft.staged}.items() if agent}
         held = {name: number for name, number in numbers.items() if number != base.current_number(name)}
-        # A version that is applied again has not taken in what was saved meanwhile, so that stays a conflict.
+        # Applying the label's version again does not merge what was saved since, so the label keeps its old base
+        # version, and the release still reports the conflict.
         kept = {name for name, agent in draft.held.items() if agent and agent.version == held.get(name)}
         based_on = {
             name: base.labels[label].based_on[name] if name in kept else base.current_number(name) for name in held
@@ -33,6 +35,7 @@ def store(
 
 
 def roll_back(draft: Draft, saved: Sequence[SavedAgent], author: str, note: str, session: Session) -> None:
+    """Write a rollback's new versions, and mark the version that it replaces as rolled back."""
     store(draft, saved, author, note, None, session)
     if saved[0].changed:
         versions.amend(session, saved[0].name, draft.snapshot.current_number(saved[0].name), rolled_back=True)

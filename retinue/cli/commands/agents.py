@@ -31,7 +31,7 @@ def commands_for(kind: str) -> typer.Typer:
         after: Annotated[str | None, typer.Option(metavar="NAME", help="The last name of the previous page.")] = None,
         limit: Limit = None,
     ) -> None:
-        """List the current definitions of all sources."""
+        """List the current definitions from all sources."""
         limit = output.page_size(limit)
         agents = await of_kind().list(after=after, limit=limit)
         rows = [
@@ -71,7 +71,7 @@ def commands_for(kind: str) -> typer.Typer:
         after: Annotated[int | None, typer.Option(metavar="V", help="The last version of the previous page.")] = None,
         limit: Limit = None,
     ) -> None:
-        """List the stored versions."""
+        """List a definition's stored versions."""
         limit = output.page_size(limit)
         found = await of_kind().versions(name, after=after, limit=limit)
         current = getattr(await load_app()._engine.registry.catalog.current(split_reference(name)[0]), "version", None)
@@ -98,13 +98,13 @@ def commands_for(kind: str) -> typer.Typer:
         old: Annotated[int | None, typer.Argument(help="Defaults to the version that NEW replaces.")] = None,
         new: Annotated[int | None, typer.Argument(help="Defaults to the current version.")] = None,
     ) -> None:
-        """Compare two versions."""
+        """Compare two versions of a definition."""
         text = await of_kind().diff(name, old, new)
         output.result({"name": name, "diff": text}, diff_view(text) if text else "The two versions are equal.")
 
     @command(commands)
     async def callers(output: Output, name: Name) -> None:
-        """List the current definitions that can reach this one, and whether an edit of it would."""
+        """List the definitions that call NAME, directly or not, and whether an edit of NAME would reach them."""
         found = await of_kind().callers(name)
         rows = [(one.name, one.version, "pinned" if one.pinned else "follows", " → ".join(one.path)) for one in found]
         output.result(found, table(["NAME", "VERSION", "EDITS", "PATH"], rows) if found else f"Nothing calls {name}.")
@@ -114,9 +114,7 @@ def commands_for(kind: str) -> typer.Typer:
         output: Output,
         name: Name,
         version: int,
-        repin: Annotated[
-            bool, typer.Option("--repin", help="Also save pinned callers, with their pins moved.")
-        ] = False,
+        repin: Annotated[bool, typer.Option("--repin", help="Also move the callers' pins to the new version.")] = False,
         note: Note = None,
     ) -> None:
         """Save an old version's content as a new version."""
@@ -131,7 +129,7 @@ def commands_for(kind: str) -> typer.Typer:
     async def delete(
         output: Output,
         name: Name,
-        force: Annotated[bool, typer.Option("--force", help="Even if others call it.")] = False,
+        force: Annotated[bool, typer.Option("--force", help="Delete it even if it is in use.")] = False,
     ) -> None:
         """Delete a definition with all its versions. Runs in flight finish."""
         await of_kind().delete(name, force=force)

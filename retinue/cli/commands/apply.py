@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="YAML or JSON files, or folders of them.")]
-Note = Annotated[str | None, typer.Option(help="Why, to keep with the new version.")]
+Note = Annotated[str | None, typer.Option(help="The reason for the change, which is kept with the new version.")]
 
 
 @command(commands)
@@ -28,14 +28,18 @@ async def apply(
     paths: Paths,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the diff, and save nothing.")] = False,
     lock: Annotated[bool, typer.Option("--lock", help="Pin callees to their versions after this apply.")] = False,
-    label: Annotated[str | None, typer.Option(help="Save what differs under it. Current does not move.")] = None,
+    label: Annotated[
+        str | None, typer.Option(help="Save the changes under this label, without making them current.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Like --dry-run, and exit with 1 if anything differs.")
     ] = False,
-    prune: Annotated[bool, typer.Option("--prune", help="Delete the stored definitions that the files lack.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete the stored definitions that are not in the files.")
+    ] = False,
     note: Note = None,
 ) -> int:
-    """Save definitions: all of them, or none."""
+    """Save the definitions in files. If any is invalid, none is saved."""
     from retinue_registry.versioning.changing import ApplyRequest, apply_definitions
 
     dry_run |= check
@@ -63,7 +67,8 @@ async def validate(output: Output, paths: Paths) -> None:
 
 
 def summary(agent: "SavedAgent") -> dict[str, object]:
-    rare = {
+    """Return the JSON object that reports what a save did to one definition."""
+    optional = {
         "kind": _is_schedule(agent) and "schedule",
         "deleted": agent.deleted,
         "repinned": list(map(summary, agent.repinned)),
@@ -72,11 +77,12 @@ def summary(agent: "SavedAgent") -> dict[str, object]:
         "name": agent.name,
         "version": agent.version,
         "changed": agent.changed,
-        **{key: value for key, value in rare.items() if value},
+        **{key: value for key, value in optional.items() if value},
     }
 
 
 def describe(agent: "SavedAgent", verb: str = "saved") -> str:
+    """Return the line of text that reports what a save did to one definition, such as "writer@2 saved"."""
     title = f"The schedule {agent.name}" if _is_schedule(agent) else f"{agent.name}@{agent.version}"
     return f"{title} {verb if agent.changed else 'unchanged'}"
 

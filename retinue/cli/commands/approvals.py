@@ -9,7 +9,7 @@ from retinue._app import Retinue
 from retinue.cli.command import command
 from retinue.cli.loading import load_app
 from retinue.cli.options import After, By, Groups, OnlyTenant, Yes, actor
-from retinue.cli.terminal.bulk import confirm_action, exit_status, work_through
+from retinue.cli.terminal.bulk import confirm_action, exit_status, perform_action
 from retinue.cli.terminal.output import Limit, Output, one_line, table
 from retinue.cli.terminal.views import approval_view, call_view, local_time, time_left
 from retinue_registry.common import json_schemas, json_values
@@ -21,24 +21,33 @@ from retinue_registry.records.base import build_request
 if TYPE_CHECKING:
     from retinue._operations.approvals import DecisionRequest
 
-commands = typer.Typer(help="Decide what runs are waiting for.", no_args_is_help=True)
+commands = typer.Typer(help="List, approve and reject the requests that runs are waiting on.", no_args_is_help=True)
 
 ApprovalId = Annotated[str, typer.Argument(metavar="ID")]
-ApprovalIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Without any, give --run.")]
-OfRun = Annotated[str | None, typer.Option(metavar="ID", help="This run's, or this tree's.")]
-OfStep = Annotated[str | None, typer.Option(metavar="NAME", help="Only this step's, of a flow.")]
+ApprovalIds = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="The requests' ids. Or select requests with --run.")
+]
+OfRun = Annotated[
+    str | None, typer.Option(metavar="ID", help="Only this run's requests. A root's id covers its whole tree.")
+]
+OfStep = Annotated[str | None, typer.Option(metavar="NAME", help="Only the requests of this flow step.")]
 
 
 @command(commands, "list")
 async def list_approvals(
     output: Output,
     status: Annotated[ApprovalStatus, typer.Option(case_sensitive=False)] = ApprovalStatus.PENDING,
-    all: Annotated[bool, typer.Option("--all", help="Of any status.")] = False,
+    all: Annotated[bool, typer.Option("--all", help="Include requests of any status.")] = False,
     run: OfRun = None,
     step: OfStep = None,
-    approvers: Annotated[str | None, typer.Option(metavar="GROUP", help="Only those that wait for it.")] = None,
+    approvers: Annotated[
+        str | None, typer.Option(metavar="GROUP", help="Only requests that wait for this group.")
+    ] = None,
     groups: Annotated[
-        list[str] | None, typer.Option("--group", metavar="GROUP", help="Only what its members may decide. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            "--group", metavar="GROUP", help="Only requests that this group's members may decide. Repeatable."
+        ),
     ] = None,
     tenant: OnlyTenant = None,
     sort: Annotated[Literal["newest", "expiry"], typer.Option(help="expiry: the soonest to expire first.")] = "newest",
@@ -46,7 +55,7 @@ async def list_approvals(
     after: After = None,
     limit: int = 100,
 ) -> None:
-    """List the inbox, newest first."""
+    """List approval requests, newest first."""
     from retinue._operations import approvals
 
     names = {"run_id": run, "agent": agent, "step": step, "approvers": approvers, "tenant": tenant}
@@ -86,13 +95,21 @@ async def approve(
     yes: Yes = False,
     by: By = None,
     groups: Groups = None,
-    args: Annotated[str | None, typer.Option(metavar="JSON", help="In place of all the model's arguments.")] = None,
-    answer: Annotated[str | None, typer.Option(metavar="JSON", help="For a question that takes one.")] = None,
-    reason: Annotated[str | None, typer.Option(help="For the audit log.")] = None,
-    remember: Annotated[bool, typer.Option("--remember", help="Also later calls with these arguments.")] = False,
-    remember_all: Annotated[bool, typer.Option("--remember-all", help="Also all later calls to the tool.")] = False,
+    args: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Replace all the arguments that the model gave.")
+    ] = None,
+    answer: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The answer, if the request is a question that takes one.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option(help="The reason to write in the audit log.")] = None,
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Also approve later calls with these arguments.")
+    ] = False,
+    remember_all: Annotated[
+        bool, typer.Option("--remember-all", help="Also approve all later calls to the tool.")
+    ] = False,
 ) -> int:
-    """Let calls run."""
+    """Approve requests, so that their tool calls run or their flows continue."""
     from retinue._operations.approvals import ApproveRequest
 
     app = load_app()
@@ -119,9 +136,9 @@ async def reject(
     yes: Yes = False,
     by: By = None,
     groups: Groups = None,
-    reason: Annotated[str | None, typer.Option(help="The model reads it.")] = None,
+    reason: Annotated[str | None, typer.Option(help="The reason for the rejection, which the model reads.")] = None,
 ) -> int:
-    """Keep calls from running."""
+    """Reject requests, so that their tool calls do not run."""
     from retinue._operations.approvals import RejectRequest
 
     async def request_for(id: str) -> RejectRequest:
@@ -135,17 +152,18 @@ async def _decide_each(
     app: Retinue,
     verb: str,
     request_for: Callable[[str], Awaitable["DecisionRequest"]],
-    who: Actor,
+    decider: Actor,
     ids: list[str],
     run: str | None,
     step: str | None,
     yes: bool,
 ) -> int:
+    """Decide the approvals that `ids`, `run` and `step` select, print the results, and return the exit status."""
     from retinue._operations import approvals
     from retinue._operations.bulk import BulkAction
 
     async def decide(id: str) -> Approval:
-        return await approvals.decide(app._engine, id, await request_for(id), who)
+        return await approvals.decide(app._engine, id, await request_for(id), decider)
 
     if len(ids) == 1 and run is None and step is None:
         approval = await decide(ids[0])
@@ -155,12 +173,12 @@ async def _decide_each(
     action = BulkAction(await approvals.select_approvals(app._engine, selection), decide)
     if run is not None:
         await confirm_action(output, action, verb, "request", yes)
-    return exit_status(await work_through(output, action))
+    return exit_status(await perform_action(output, action))
 
 
 @command(commands)
 async def rules(output: Output, after: After = None, limit: Limit = None) -> None:
-    """List the standing rules."""
+    """List the standing rules, which approve calls without asking."""
     limit = output.page_size(limit)
     found = await load_app().approvals.rules(after=after, limit=limit)
     rows = [
@@ -181,7 +199,7 @@ async def rules(output: Output, after: After = None, limit: Limit = None) -> Non
 
 @command(commands)
 async def revoke(output: Output, id: Annotated[str, typer.Argument(metavar="RULE")], by: By = None) -> None:
-    """End a standing rule."""
+    """Revoke a standing rule."""
     output.result(await load_app().approvals.revoke(id, by=by), f"{id} revoked")
 
 

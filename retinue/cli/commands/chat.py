@@ -8,7 +8,7 @@ import typer
 
 from retinue.cli.command import command
 from retinue.cli.commands.starting import Conversation, Files, Label, Metadata, Tenant, User, read_files
-from retinue.cli.connecting import finds_worker
+from retinue.cli.connecting import wait_for_worker
 from retinue.cli.loading import load_app
 from retinue.cli.options import By, Groups, actor
 from retinue.cli.terminal.foreground import Foreground
@@ -35,13 +35,13 @@ async def chat(
     by: By = None,
     groups: Groups = None,
 ) -> int:
-    """Talk with an agent, a line at a time. `/file PATH` adds a file to the next one, and Ctrl-D ends it."""
+    """Chat with an agent, a line at a time. `/file PATH` attaches a file to your next message. Ctrl-D exits."""
     app, runs, files = load_app(), [], read_files(paths)
     context = None if metadata is None else parse_json(metadata, "--metadata")
     conversation = conversation or f"chat-{secrets.token_hex(6)}"
     await app.agents.get(f"{name}@{label}" if label and "@" not in name else name)
     async with app:
-        if not await finds_worker(app):
+        if not await wait_for_worker(app):
             raise RetinueError("no_worker", app._engine.no_worker_advice)
         output.note(plain(f"Ctrl-D ends this. To come back, add --conversation {shlex.quote(conversation)}", "dim"))
         while (line := await read_line(output, "> ")) is not None:

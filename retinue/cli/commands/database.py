@@ -6,7 +6,7 @@ from retinue.cli.command import command
 from retinue.cli.loading import load_app
 from retinue.cli.terminal.output import Output
 
-commands = typer.Typer(help="Look after the database.", no_args_is_help=True)
+commands = typer.Typer(help="Migrate and encrypt the database.", no_args_is_help=True)
 
 
 @command(commands)
@@ -19,7 +19,7 @@ async def upgrade(output: Output) -> None:
 
 @command(commands)
 async def encrypt(output: Output) -> None:
-    """Encrypt all content with the first of RETINUE_ENCRYPTION_KEYS. Workers may go on meanwhile."""
+    """Encrypt all content with the first of RETINUE_ENCRYPTION_KEYS. Workers can keep running."""
     from retinue_registry.store.sql.rekeying import encrypt_all
 
     count = await encrypt_all(load_app()._engine.database)

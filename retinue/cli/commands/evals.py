@@ -30,20 +30,20 @@ EvalId = Annotated[str, typer.Argument(metavar="ID")]
 Allow = Annotated[int, typer.Option(metavar="N", min=0, help="Exit with 0 even if this many cases do not pass.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as JUnit XML.")]
 
-_NOTES = 10
+_PROGRESS_LINES = 10
 
 
 def run_selection(
     *,
-    from_runs: Annotated[int | None, typer.Option(metavar="N", help="Take its newest N trees as cases.")] = None,
+    from_runs: Annotated[int | None, typer.Option(metavar="N", help="Use the newest N trees of NAME as cases.")] = None,
     since: Since = None,
     before: Before = None,
     status: Annotated[RunStatus | None, typer.Option(case_sensitive=False, help="Defaults to completed.")] = None,
     tenant: OnlyTenant = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's.")] = None,
-    callees: Annotated[bool, typer.Option("--callees", help="Also the trees in which it was called.")] = False,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's runs.")] = None,
+    callees: Annotated[bool, typer.Option("--callees", help="Include trees in which NAME was called.")] = False,
 ) -> None:
-    """The fields of `RunSelection`."""
+    """Declare flags for the fields of `RunSelection`. Only the signature is used."""
 
 
 @command(commands, "eval", selection=run_selection)
@@ -53,12 +53,19 @@ async def run_eval(
     label: Label = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Take the cases from this file.")] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the cases there. Without --label or --judge, none runs.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the cases to this file. They run only with --label or --judge."),
     ] = None,
-    judge: Annotated[str | None, typer.Option(metavar="AGENT", help="It compares each answer with the old.")] = None,
-    repeat: Annotated[int, typer.Option(metavar="N", help="Try each case this often.")] = 1,
-    max_cost: Annotated[float | None, typer.Option(metavar="DOLLARS", help="For all trials and the judge.")] = None,
-    concurrency: Annotated[int | None, typer.Option(metavar="N", help="Cases at once. Defaults to 5.")] = None,
+    judge: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="The agent that compares each answer with the recorded one.")
+    ] = None,
+    repeat: Annotated[int, typer.Option(metavar="N", help="Run each case N times.")] = 1,
+    max_cost: Annotated[
+        float | None, typer.Option(metavar="DOLLARS", help="The most that the trials and the judge may spend.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="How many cases run at once. Defaults to 5.")
+    ] = None,
     allow: Allow = 0,
     junit: Junit = None,
     detach: Detach = False,
@@ -91,7 +98,7 @@ async def run_eval(
 @command(eval_commands, "list")
 async def list_evals(
     output: Output,
-    label: Annotated[str | None, typer.Option(help="Only this label's.")] = None,
+    label: Annotated[str | None, typer.Option(help="Only the evals of this label.")] = None,
     after: After = None,
     limit: int = 20,
 ) -> None:
@@ -125,7 +132,7 @@ async def wait(output: Output, id: EvalId, allow: Allow = 0, junit: Junit = None
 
 @command(eval_commands)
 async def cancel(output: Output, id: EvalId, by: By = None) -> None:
-    """Start no more of its trials, and cancel those that are open."""
+    """Cancel an eval. No more trials start, and running trials are cancelled."""
     found = await load_app().evals.cancel(id, by=by)
     output.result(found, f"{id} is {found.status}.")
 
@@ -149,11 +156,12 @@ def eval_view(result: Eval) -> list[RenderableType]:
 
 
 async def _wait(output: Output, app: Retinue, started: Eval) -> Eval:
+    """Show an eval's progress until it ends, and return the ended eval."""
     columns, noted = (*Progress.get_default_columns(), MofNCompleteColumn()), set[int]()
 
     def show_progress(found: Eval) -> None:
         progress.update(bar, completed=found.ended)
-        if not output.is_live and (share := _NOTES * found.ended // found.total) not in noted:
+        if not output.is_live and (share := _PROGRESS_LINES * found.ended // found.total) not in noted:
             noted.add(share)
             output.note(f"{found.id}: {found.ended:,} of {found.total:,}")
 
@@ -167,6 +175,7 @@ async def _wait(output: Output, app: Retinue, started: Eval) -> Eval:
 
 
 def _report(output: Output, result: Eval, allow: int, junit: Path | None) -> int:
+    """Print an eval, write its JUnit file if a path is given, and return the exit status."""
     if junit:
         try:
             junit.parent.mkdir(parents=True, exist_ok=True)

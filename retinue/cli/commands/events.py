@@ -23,9 +23,9 @@ async def send(
     key: Annotated[str, typer.Argument(metavar="KEY")],
     data: Annotated[str, typer.Argument(metavar="[JSON]", show_default=False)] = "null",
     id: Annotated[str | None, typer.Option(help="A second event with this key and this id is dropped.")] = None,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Whose runs get it.")] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The tenant whose runs receive the event.")] = None,
 ) -> None:
-    """Wake every step that waits for this key, now or in the next 7 days."""
+    """Send an event. It wakes every step that waits for its key, now or in the next 7 days."""
     from retinue._operations.events import send_event
 
     fields = {"key": key, "data": parse_json(data, "The event's data"), "id": id, "tenant": tenant}
@@ -42,7 +42,7 @@ async def send(
 @command(commands)
 async def waits(
     output: Output,
-    key: Annotated[str | None, typer.Option(help="Only those that wait for this.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only steps that wait for this key.")] = None,
     tenant: OnlyTenant = None,
     after: Annotated[int | None, typer.Option(metavar="ID", help="The last id of the previous page.")] = None,
     limit: int = 100,

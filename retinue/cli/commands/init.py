@@ -16,13 +16,15 @@ commands = typer.Typer()
 
 # The suffix keeps packaging tools and linters from taking these files for Retinue's own.
 _TEMPLATE, _SUFFIX = Path(__file__).parents[1] / "template", ".template"
-# If one of these files exists, it is appended to, unless it already contains this text.
+# If one of these files exists, the template is appended to it, unless the file already contains the marker text.
 _SHARED = {"pyproject.toml": "[tool.retinue]", ".gitignore": ".retinue"}
 
 
 @command(commands)
-async def init(output: Output, folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
-    """Write a small project that runs as it is."""
+async def init(
+    output: Output, folder: Annotated[Path, typer.Argument(help="The folder to write the project in.")] = Path()
+) -> None:
+    """Create a small project that is ready to run."""
     files = {
         source.relative_to(_TEMPLATE).as_posix().removesuffix(_SUFFIX): source.read_bytes()
         for source in sorted(_TEMPLATE.rglob(f"*{_SUFFIX}"))
@@ -48,6 +50,7 @@ async def init(output: Output, folder: Annotated[Path, typer.Argument(help="Wher
 
 
 def _write(file: Path, content: bytes, marker: str | None) -> bool:
+    """Append `content` to the file, unless the file contains `marker`. Return whether anything was written."""
     existing = file.read_bytes() if file.exists() else b""
     if marker and marker.encode() in existing:
         return False

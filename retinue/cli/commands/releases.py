@@ -14,11 +14,15 @@ from retinue_registry.definitions.references import versioned_name
 from retinue_registry.records.base import build_request
 from retinue_registry.records.releases import STOPPING_EVIDENCE, Label, Rollout, RolloutPlan, Unit
 
-label_commands = typer.Typer(help="Release and take back changes that are saved but not live.", no_args_is_help=True)
+label_commands = typer.Typer(
+    help="Release and roll back labels, which are named sets of saved versions.", no_args_is_help=True
+)
 rollout_commands = typer.Typer(help="Give a label a share of the new trees.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="LABEL")]
-Force = Annotated[bool, typer.Option("--force", help="Even if one of its agents was saved meanwhile.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Proceed even if one of the label's agents was saved in the meantime.")
+]
 
 
 @command(label_commands, "list")
@@ -41,14 +45,14 @@ async def show_label(output: Output, name: Name) -> None:
 
 @command(label_commands)
 async def release(output: Output, name: Name, force: Force = False, by: By = None) -> None:
-    """Make all its versions current at once."""
+    """Make all of a label's versions current at once."""
     label = await load_app().labels.release(name, force=force, by=by)
     output.result(label, f"{name} is released: {_versions_of(label)}")
 
 
 @command(label_commands)
 async def rollback(output: Output, name: Name, force: Force = False, by: By = None) -> None:
-    """Undo its release, as a whole."""
+    """Undo a label's release, for all of its versions at once."""
     label = await load_app().labels.rollback(name, force=force, by=by)
     output.warn(label.warnings)
     output.result(label, f"The release of {name} is undone.")
@@ -65,11 +69,11 @@ async def delete(output: Output, name: Name, by: By = None) -> None:
 async def start(
     output: Output,
     name: Name,
-    percent: Annotated[float | None, typer.Option(help="Its share, until it is stopped, raised or released.")] = None,
+    percent: Annotated[float | None, typer.Option(help="The label's fixed share of the new trees.")] = None,
     steps: Annotated[str, typer.Option(metavar="5,25,50", help="Ramp through these shares, and then release.")] = "",
-    by: Annotated[Unit, typer.Option(help="What stays on one side.")] = "conversation",
-    min_runs: Annotated[int, typer.Option(metavar="N", help="Units that have to end on the label in a step.")] = 50,
-    hold: Annotated[str, typer.Option(metavar="DURATION", help="How long a step lasts at least.")] = "1h",
+    by: Annotated[Unit, typer.Option(help="The unit whose trees all use the same versions.")] = "conversation",
+    min_runs: Annotated[int, typer.Option(metavar="N", help="How many units must end on the label in each step.")] = 50,
+    hold: Annotated[str, typer.Option(metavar="DURATION", help="The minimum duration of each step.")] = "1h",
 ) -> None:
     """Start a rollout. It stops by itself if the label is worse."""
     from retinue_registry.versioning.releasing import start_rollout
@@ -78,12 +82,12 @@ async def start(
         RolloutPlan, {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
     )
     rollout = await start_rollout(load_app()._engine.registry, name, plan, None)
-    output.result(rollout, _in_a_line(rollout))
+    output.result(rollout, _status_line(rollout))
 
 
 @command(rollout_commands, "show")
 async def show_rollout(output: Output, name: Name) -> None:
-    """Show both sides of a label's latest rollout."""
+    """Show a label's latest rollout, comparing the label with the current versions."""
     rollout = await load_app().rollouts.get(name)
     output.result(rollout, *rollout_view(rollout))
 
@@ -99,9 +103,9 @@ async def list_rollouts(output: Output, after: After = None, limit: Limit = None
 
 @command(rollout_commands)
 async def stop(output: Output, name: Name) -> None:
-    """Give all new trees the current versions again."""
+    """Stop a rollout, so that new trees use the current versions again."""
     rollout = await load_app().rollouts.stop(name)
-    output.result(rollout, _in_a_line(rollout))
+    output.result(rollout, _status_line(rollout))
 
 
 def rollout_view(rollout: Rollout) -> list[RenderableType]:
@@ -119,10 +123,10 @@ def rollout_view(rollout: Rollout) -> list[RenderableType]:
         f"The evidence against the label is {rollout.evidence:.1f}. It starts at 1, and at {STOPPING_EVIDENCE} the "
         "rollout stops."
     )
-    return [_in_a_line(rollout), table(["SIDE", "UNITS", "BAD", "COST", "MEDIAN"], rows, optional=["COST"]), evidence]
+    return [_status_line(rollout), table(["SIDE", "UNITS", "BAD", "COST", "MEDIAN"], rows, optional=["COST"]), evidence]
 
 
-def _in_a_line(rollout: Rollout) -> str:
+def _status_line(rollout: Rollout) -> str:
     return f"{rollout.label} is {rollout.status} at {rollout.percent:g}%. {rollout.reason}"
 
 

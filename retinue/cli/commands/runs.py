@@ -12,7 +12,7 @@ import typer
 from retinue.cli.command import command
 from retinue.cli.loading import load_app
 from retinue.cli.options import After, By, DryRun, Flags, Groups, Yes, actor, run_filters
-from retinue.cli.terminal.bulk import confirm_action, counted, exit_status, work_through
+from retinue.cli.terminal.bulk import confirm_action, counted, exit_status, perform_action
 from retinue.cli.terminal.foreground import Foreground, report
 from retinue.cli.terminal.lines import confirm
 from retinue.cli.terminal.output import Output, plain, table
@@ -35,7 +35,9 @@ from retinue_registry.records.scores import NewScore
 commands = typer.Typer(help="Inspect, wait for, cancel and resume runs.", no_args_is_help=True)
 
 RunId = Annotated[str, typer.Argument(metavar="ID")]
-RunIdUnlessFilters = Annotated[str | None, typer.Argument(metavar="[ID]", help="Without one, give filters.")]
+RunIdUnlessFilters = Annotated[
+    str | None, typer.Argument(metavar="[ID]", help="A run's id. Or select runs with filters.")
+]
 
 
 @command(commands, "list", filters=run_filters)
@@ -95,7 +97,7 @@ async def show(output: Output, id: RunId) -> None:
 async def events(
     output: Output,
     id: RunId,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run ends.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep printing new events until the run ends.")] = False,
     after: Annotated[int, typer.Option(metavar="EVENT", min=0, max=2**62, help="Start after this event's id.")] = 0,
 ) -> None:
     """List a run's events."""
@@ -112,7 +114,7 @@ async def transcript(output: Output, id: RunId) -> None:
 async def request(
     output: Output,
     id: RunId,
-    turn: Annotated[int | None, typer.Option(metavar="N", help="Defaults to the last.")] = None,
+    turn: Annotated[int | None, typer.Option(metavar="N", help="Defaults to the last turn.")] = None,
 ) -> None:
     """Show exactly what the model was sent on one turn."""
     sent = await load_app().runs.request(id, turn)
@@ -132,9 +134,9 @@ async def download(
     output: Output,
     id: RunId,
     handle: Annotated[str, typer.Argument(metavar="HANDLE")],
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="Where to write it. Nothing is overwritten.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="Where to write the file. Nothing is overwritten.")],
 ) -> None:
-    """Save one of those files."""
+    """Download a file that `retinue runs files` lists."""
     file = await load_app().runs.get(id).file(handle)
     try:
         with await asyncio.to_thread(path.open, "xb") as target:
@@ -160,11 +162,11 @@ async def score(
     output: Output,
     id: RunId,
     value: Annotated[float, typer.Option(metavar="0..1", help="Under 0.5, a rollout counts the tree as bad.")],
-    name: Annotated[str, typer.Option(help="What is scored.")] = "quality",
+    name: Annotated[str, typer.Option(help="The aspect of the run that is scored.")] = "quality",
     comment: str | None = None,
     by: By = None,
 ) -> None:
-    """Record a score, in place of your earlier one with this name."""
+    """Score a run. The score replaces your earlier score with the same name."""
     from retinue._operations.runs import score_run
 
     request = build_request(NewScore, {"value": value, "name": name, "comment": comment})
@@ -182,7 +184,7 @@ async def cancel(
     *,
     filters: Flags,
 ) -> int:
-    """Cancel a run, or those that match, and everything that is open under them."""
+    """Cancel a run, or all runs that match the filters. The open runs under them are cancelled too."""
     from retinue._operations.bulk import ManyRunsRequest
     from retinue._operations.runs import cancel_many
 
@@ -190,8 +192,8 @@ async def cancel(
     if id is None:
         action = await cancel_many(app._engine, build_request(ManyRunsRequest, {**filters, "dry_run": dry_run}), by)
         await confirm_action(output, action, "Cancel", "run", yes)
-        return exit_status(await work_through(output, action))
-    refuse_beside_id({**filters, "dry-run": dry_run})
+        return exit_status(await perform_action(output, action))
+    refuse_bulk_options({**filters, "dry-run": dry_run})
     handle = app.runs.get(id)
     await handle.cancel(by=by)
     run = await handle.show(most_items=_items_loaded(output))
@@ -209,13 +211,15 @@ async def cancel(
 @command(commands, filters=run_filters)
 async def prune(
     output: Output,
-    older_than: Annotated[str | None, typer.Option(metavar="DURATION", help="Since they ended, such as 90d.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Only trees that ended this long ago, such as 90d.")
+    ] = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     *,
     filters: Flags,
 ) -> None:
-    """Remove the ended trees that match, with their transcripts."""
+    """Remove the ended trees that match the filters, with their transcripts."""
     from retinue._operations.runs import PruneRequest, prune_runs
 
     engine = load_app()._engine
@@ -227,10 +231,12 @@ async def prune(
     output.result({"pruned": count}, f"{counted(count, 'tree')} {'would be ' if dry_run else ''}removed.")
 
 
-def refuse_beside_id(options: Mapping[str, Any]) -> None:
+def refuse_bulk_options(options: Mapping[str, Any]) -> None:
+    """Raise `RetinueError` if any of these options for many runs is set. Call this when a run's id was given."""
     if given := [name for name, value in options.items() if value is not None and value is not False]:
         raise RetinueError("invalid_input", f"--{given[0]} is for many runs at once. Leave out either it or the id.")
 
 
 def _items_loaded(output: Output) -> int | None:
+    """Return how many `for_each` items to load with a run. JSON gets all of them, which `None` stands for."""
     return None if output.as_json else ITEMS_LOADED

@@ -31,7 +31,7 @@ async def list_schedules(output: Output, after: After = None, limit: Limit = Non
 
 @command(commands)
 async def show(output: Output, name: Name) -> None:
-    """Show its next times, and the runs that it started or skipped."""
+    """Show a schedule's next times, and the runs that it started or skipped."""
     found = await load_app().schedules.get(name)
     rows = [
         (
@@ -56,31 +56,31 @@ async def show(output: Output, name: Name) -> None:
 
 @command(commands)
 async def pause(output: Output, name: Name, by: By = None) -> None:
-    """Start no more runs, until it is resumed."""
+    """Pause a schedule, so that it starts no runs until it is resumed."""
     output.result(await load_app().schedules.pause(name, by=by), f"{name} is paused.")
 
 
 @command(commands)
 async def resume(output: Output, name: Name, by: By = None) -> None:
-    """Go on from its next time."""
+    """Resume a paused schedule, starting with its next time."""
     found = await load_app().schedules.resume(name, by=by)
     output.result(found, f"{name} runs next on {_next(found)}.")
 
 
 @command(commands)
 async def trigger(output: Output, name: Name, detach: Detach = False, by: By = None, groups: Groups = None) -> int:
-    """Start its run now."""
+    """Start a schedule's run now."""
     app = load_app()
 
-    async def begin() -> str:
+    async def start() -> str:
         return (await app.schedules.trigger(name, by=by)).id
 
-    return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
+    return await start_and_wait(output, app, start, detach, actor(by, groups), "ended")
 
 
 @command(commands)
 async def delete(output: Output, name: Name, by: By = None) -> None:
-    """Delete it. Its runs stay."""
+    """Delete a schedule. The runs that it started are kept."""
     await load_app().schedules.delete(name, by=by)
     output.result({"name": name, "deleted": True}, f"{name} deleted")
 

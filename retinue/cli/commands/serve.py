@@ -21,14 +21,15 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
 LocalGroups = Annotated[
     list[str] | None, typer.Option("--group", metavar="GROUP", help="Your groups in a console with no authentication.")
 ]
 
 
 Exposed = Annotated[
-    list[str] | None, typer.Option("--expose", metavar="NAME", help="Serve it over OpenAI's protocol and MCP too.")
+    list[str] | None,
+    typer.Option("--expose", metavar="NAME", help="Serve this agent or flow over OpenAI's protocol and MCP too."),
 ]
 
 
@@ -52,25 +53,25 @@ async def dev(
         message = f"`retinue dev` is running for this project already, at {running.address}. Use it, or stop it first."
         raise RetinueError("server_in_use", message)
     async with serving(app, "127.0.0.1", console_port, groups or (), "--console-port") as console_url:
-        await _tell_of_exposed(output, app, console_url)
+        await _announce_exposed(output, app, console_url)
         if settings.temporal:
-            await _work(output, engine, console_url)
+            await _run_worker(output, engine, console_url)
             return
         async with engine.own_server(port, ui_port) as server:
             with advertise(settings.state_dir, server, console_url):
                 _announce(output, engine, server.address, server.ui_url, console_url)
-                await _stay(server.watch())
+                await _wait_until_stopped(server.watch())
 
 
 @command(commands)
 async def serve(
     output: Output,
-    host: Annotated[str, typer.Option(help="Any other than loopback needs authentication.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any host other than loopback needs authentication.")] = "127.0.0.1",
     port: Port = 8234,
     groups: LocalGroups = None,
     exposed: Exposed = None,
 ) -> None:
-    """Serve the HTTP API and the console. It runs no worker."""
+    """Serve the HTTP API and the console. This command runs no worker."""
     from retinue.cli.serving import serving
 
     app = load_app()
@@ -78,35 +79,38 @@ async def serve(
     await app._engine.ping_database()
     async with serving(app, host, port, groups or (), "--port") as url:
         lines = [f"Console  {url}", f"API      {url}/api/openapi.json"]
-        await _tell_of_exposed(output, app, url)
+        await _announce_exposed(output, app, url)
         output.result({"console_url": url}, *lines, "Ctrl-C stops it.")
-        await _stay(asyncio.Event().wait())
+        await _wait_until_stopped(asyncio.Event().wait())
 
 
 @command(commands)
 async def worker(
     output: Output,
     grace: Annotated[
-        float, typer.Option(min=0, max=86_400, metavar="SECONDS", help="For running work, once told to stop.")
+        float,
+        typer.Option(min=0, max=86_400, metavar="SECONDS", help="How long running work may continue at shutdown."),
     ] = WORKER_GRACE.total_seconds(),
     health_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Serve /livez and /readyz there. 0 takes a free one.")
+        int | None, typer.Option(min=0, max=65535, help="Serve /livez and /readyz on this port. 0 picks a free port.")
     ] = None,
-    health_host: Annotated[str, typer.Option(help="In a container, use 0.0.0.0.")] = "127.0.0.1",
+    health_host: Annotated[
+        str, typer.Option(help="The host for --health-port. In a container, use 0.0.0.0.")
+    ] = "127.0.0.1",
 ) -> None:
     """Run a worker until Ctrl-C or SIGTERM."""
     engine, grace_period = load_app()._engine, timedelta(seconds=grace)
     if health_port is None:
-        return await _work(output, engine, grace=grace_period)
+        return await _run_worker(output, engine, grace=grace_period)
     from retinue._http.api.probes import WorkerProbes
     from retinue.cli.serving import serving_probes
 
     probes = WorkerProbes(engine)
     with serving_probes(probes, health_host, health_port) as url:
-        return await _work(output, engine, grace=grace_period, health_url=url, while_ready=probes.taking_work())
+        return await _run_worker(output, engine, grace=grace_period, health_url=url, while_ready=probes.taking_work())
 
 
-async def _tell_of_exposed(output: Output, app: "Retinue", url: str) -> None:
+async def _announce_exposed(output: Output, app: "Retinue", url: str) -> None:
     if app._exposed:
         output.note(plain(f"OpenAI's protocol is at {url}/v1, and MCP at {url}/mcp."))
     for name in app._exposed:
@@ -114,7 +118,7 @@ async def _tell_of_exposed(output: Output, app: "Retinue", url: str) -> None:
             output.note(plain(f"Nothing is named '{name}' yet. It is served once it has been saved.", "yellow"))
 
 
-async def _work(
+async def _run_worker(
     output: Output,
     engine: "Engine",
     console_url: str | None = None,
@@ -126,7 +130,7 @@ async def _work(
         address = (await engine.client()).service_client.config.target_host
         with while_ready or nullcontext():
             _announce(output, engine, address, engine.settings.temporal_ui_url, console_url, health_url)
-            await _stay(asyncio.Event().wait())
+            await _wait_until_stopped(asyncio.Event().wait())
 
 
 def _announce(
@@ -152,6 +156,6 @@ def _announce(
     )
 
 
-async def _stay(waiting: Awaitable[object]) -> None:
-    with suppress(asyncio.CancelledError):  # Being told to stop is how these commands succeed.
+async def _wait_until_stopped(waiting: Awaitable[object]) -> None:
+    with suppress(asyncio.CancelledError):  # Ctrl-C or SIGTERM is the normal way for these commands to end.
         await waiting

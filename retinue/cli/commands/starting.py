@@ -10,12 +10,12 @@ import typer
 
 from retinue._app import Retinue
 from retinue.cli.command import command
-from retinue.cli.commands.runs import RunId, RunIdUnlessFilters, refuse_beside_id
+from retinue.cli.commands.runs import RunId, RunIdUnlessFilters, refuse_bulk_options
 from retinue.cli.commands.runs import commands as runs_commands
 from retinue.cli.connecting import connected, start_and_wait
 from retinue.cli.loading import load_app
 from retinue.cli.options import By, Flags, Groups, Yes, actor, run_filters
-from retinue.cli.terminal.bulk import confirm_action, exit_status, work_through
+from retinue.cli.terminal.bulk import confirm_action, exit_status, perform_action
 from retinue.cli.terminal.foreground import Until, report
 from retinue.cli.terminal.output import Output
 from retinue.cli.terminal.views import repeated_calls_view
@@ -34,14 +34,14 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The customer that it belongs to.")]
+Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The customer that the run belongs to.")]
 Label = Annotated[str | None, typer.Option(help="Take this label's versions wherever nothing is pinned.")]
-User = Annotated[str | None, typer.Option(help="For whom it runs. Tools see it as ctx.user.")]
-Metadata = Annotated[str | None, typer.Option(metavar="JSON", help="An object, for tools and instructions.")]
-Conversation = Annotated[str | None, typer.Option(metavar="ID", help="Go on from its last run.")]
+User = Annotated[str | None, typer.Option(help="The user that the run is for. Tools see the name as ctx.user.")]
+Metadata = Annotated[str | None, typer.Option(metavar="JSON", help="An object that tools and instructions can read.")]
+Conversation = Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation from its last run.")]
 Files = Annotated[list[Path] | None, typer.Option("--file", metavar="PATH", help="A picture or document to send too.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Start the run, and do not wait.")]
-Limit = Annotated[str | None, typer.Option(metavar="N|none", help="For the whole tree.")]
+Limit = Annotated[str | None, typer.Option(metavar="N|none", help="A limit for the whole tree.")]
 
 
 def budget_flags(
@@ -52,7 +52,7 @@ def budget_flags(
     max_cost: Limit = None,
     max_duration: Limit = None,
 ) -> None:
-    """The fields of `Budget`."""
+    """Declare a flag for each field of `Budget`. Only the signature is used."""
 
 
 def start_flags(
@@ -64,19 +64,19 @@ def start_flags(
     conversation: Conversation = None,
     queue: Annotated[bool, typer.Option("--queue", help="Wait for the conversation's open run.")] = False,
 ) -> None:
-    """The fields of `StartRequest` that are passed on as they were typed."""
+    """Declare the flags that go into `StartRequest` unchanged. Only the signature is used."""
 
 
 def resume_flags(
     *,
     from_step: Annotated[
-        str | None, typer.Option("--from", metavar="STEP", help="Run it, and all after it, again.")
+        str | None, typer.Option("--from", metavar="STEP", help="Run this step and all later steps again.")
     ] = None,
     failed_items: Annotated[
         bool, typer.Option("--failed-items", help="Run the items that failed again, and the steps after them.")
     ] = False,
 ) -> None:
-    """The fields of `ResumeRequest` that are passed on as they were typed."""
+    """Declare the flags that go into `ResumeRequest` unchanged. Only the signature is used."""
 
 
 @command(commands, options=start_flags, budget=budget_flags)
@@ -94,10 +94,10 @@ async def run(
     *,
     options: Flags,
     stream: Annotated[
-        bool, typer.Option("--stream", help="Show the text on standard error, even off a terminal.")
+        bool, typer.Option("--stream", help="Stream the text to standard error, even if that is no terminal.")
     ] = False,
     budget: Flags,
-    until: Annotated[Until, typer.Option(help="paused: also return once it waits for a person.")] = "ended",
+    until: Annotated[Until, typer.Option(help="With paused, also return when the run waits for a person.")] = "ended",
     by: By = None,
     groups: Groups = None,
 ) -> int:
@@ -116,12 +116,12 @@ async def run(
     }
     app, fields["files"] = load_app(), read_files(paths)
 
-    async def begin() -> str:
+    async def start() -> str:
         return await start_run(app._engine, await build_start_request(app._engine, fields), as_actor(by).name)
 
     if options["id"] is not None and await _has_ended(app, options["id"]):  # Reporting that run needs no server.
-        return report(output, await app.runs.get(await begin()).result())
-    return await start_and_wait(output, app, begin, detach, actor(by, groups), until, stream)
+        return report(output, await app.runs.get(await start()).result())
+    return await start_and_wait(output, app, start, detach, actor(by, groups), until, stream)
 
 
 @command(runs_commands, options=resume_flags, budget=budget_flags, filters=run_filters)
@@ -147,7 +147,7 @@ async def resume(
     groups: Groups = None,
     filters: Flags,
 ) -> int:
-    """Go on with a run that did not complete, or with those that match, each as a new run."""
+    """Resume a run that did not complete, or all runs that match the filters. Each continues as a new run."""
     from retinue._operations import resuming
 
     app, target, options["budget"] = load_app(), parse_version(version), parse_limits(**budget)
@@ -159,9 +159,9 @@ async def resume(
         action = await resuming.resume_many(app._engine, build_request(resuming.ResumeManyRequest, fields), by)
         await confirm_action(output, action, "Resume", "run", yes)
         if dry_run or not action.ids:
-            return exit_status(await work_through(output, action))
+            return exit_status(await perform_action(output, action))
         return await _resume_all(output, app, action, detach)
-    refuse_beside_id(filters)
+    refuse_bulk_options(filters)
     request = build_request(resuming.ResumeRequest, {**options, "version": target})
     if earlier := (await app.runs.get(id).show(most_items=1)).resumed_as:
         output.note(f"{id} was resumed already, as {earlier}. To change anything, resume that.")
@@ -169,18 +169,20 @@ async def resume(
         calls = await resuming.repeated_calls(app._engine, id, request)
         output.result(calls, *repeated_calls_view(calls))
         return 0
-    begin = partial(resuming.resume_run, app._engine, id, request, by)
-    return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
+    start = partial(resuming.resume_run, app._engine, id, request, by)
+    return await start_and_wait(output, app, start, detach, actor(by, groups), "ended")
 
 
 @command(runs_commands)
 async def fork(
     output: Output,
     id: RunId,
-    turn: Annotated[int, typer.Option(metavar="N", help="The turn to take again.")],
-    version: Annotated[str | None, typer.Option(metavar="N|latest", help="Defaults to the run's own.")] = None,
+    turn: Annotated[int, typer.Option(metavar="N", help="The turn to run again.")],
+    version: Annotated[str | None, typer.Option(metavar="N|latest", help="Defaults to the run's own version.")] = None,
     label: Label = None,
-    live: Annotated[bool, typer.Option("--live", help="Really run its tools.")] = False,
+    live: Annotated[
+        bool, typer.Option("--live", help="Run the tools, instead of replaying their recorded results.")
+    ] = False,
     detach: Detach = False,
     by: By = None,
     groups: Groups = None,
@@ -189,8 +191,8 @@ async def fork(
     from retinue._operations.forking import ForkRequest, fork_run
 
     app, fields = load_app(), {"turn": turn, "version": parse_version(version), "label": label, "live": live}
-    begin = partial(fork_run, app._engine, id, build_request(ForkRequest, fields), by)
-    return await start_and_wait(output, app, begin, detach, actor(by, groups), "ended")
+    start = partial(fork_run, app._engine, id, build_request(ForkRequest, fields), by)
+    return await start_and_wait(output, app, start, detach, actor(by, groups), "ended")
 
 
 def read_files(paths: Sequence[Path] | None) -> list[File]:
@@ -200,8 +202,8 @@ def read_files(paths: Sequence[Path] | None) -> list[File]:
 
 async def _resume_all(output: Output, app: Retinue, action: "BulkAction", detach: bool) -> int:
     async with connected(output, app, detach):
-        results = await work_through(output, action)
-        if app._engine.owns_server:  # They would stand still once this command's own worker is gone.
+        results = await perform_action(output, action)
+        if app._engine.owns_server:  # The resumed runs would stall once this command's own worker exits.
             for result in results:
                 if isinstance(result, ResumeResult) and result.resumed_as:
                     await app.runs.get(result.resumed_as).result(until="paused")
@@ -209,7 +211,7 @@ async def _resume_all(output: Output, app: Retinue, action: "BulkAction", detach
 
 
 def _read_standard_input() -> str:
-    # Decoded as arguments are, so that bytes which are not UTF-8 get the same refusal.
+    # Decode the input like a command-line argument, so that invalid UTF-8 causes the same error in both.
     return sys.stdin.buffer.read(limits.TEXT_BYTES + 4).decode("utf-8-sig", errors="surrogateescape")
 
 

@@ -57,7 +57,7 @@ class Tour:
     async def _pin(self) -> None:
         await self._save("researcher", "quote", "Finds facts.", "The Moon raises two tides a day.")
         await self._save("editor", "quote", "Gives advice on style.", "Use plain words.")
-        await self._write(
+        await self._run_writer(
             "The writer calls researcher@1, which is pinned, and editor, which is not.",
             ["researcher@1", "editor"],
         )
@@ -65,14 +65,14 @@ class Tour:
     async def _edit(self) -> None:
         await self._save("researcher", "quote", "Finds facts.", "Tides are made of cheese.")
         await self._save("editor", "quote", "Gives advice on style.", "USE CAPITALS.")
-        await self._write(
+        await self._run_writer(
             "Both callees now have a version 2. Only the unpinned one changes.", ["researcher@1", "editor"]
         )
 
     async def _deadline(self) -> None:
         await self._save("archivist", "use-tool", "Searches the archive.", tools=["search_archive"])
-        await self._write(
-            "A slow callee is stopped at its child_deadline of 1s. The writer reads that, and goes on.",
+        await self._run_writer(
+            "A slow callee is stopped at its child_deadline of 1s. The writer reads that, and continues.",
             ["archivist"],
             child_deadline="1s",
             wait_timeout="10s",
@@ -80,7 +80,7 @@ class Tour:
 
     async def _cutoff(self) -> None:
         await self._save("librarian", "use-tool", "Asks the mainframe.", tools=["ask_mainframe"])
-        await self._write(
+        await self._run_writer(
             "A stuck callee ignores that deadline, so it is abandoned at the wait_timeout of 2s.",
             ["librarian"],
             child_deadline="1s",
@@ -101,7 +101,7 @@ class Tour:
         self._show(await handle.result())
 
     async def _flow(self) -> None:
-        self._title("A flow fails at its third item. Its agent is mended, and a resume does only what is left.")
+        self._title("A flow fails at its third item. Its agent is fixed, and a resume does only what is left.")
         await self._save("poet", "fussy", "Writes a line.")
         step = FlowStep(name="line", agent="poet", input="{{ item }}")
         loop = FlowStep(name="lines", for_each=["ebb", "flow", "surge", "calm"], steps=[step])
@@ -138,7 +138,8 @@ class Tour:
             AgentDefinition(name=name, model=model, description=description, instructions=instructions, **more)
         )
 
-    async def _write(self, title: str, callees: list[str], **wait_limits: str) -> None:
+    async def _run_writer(self, title: str, callees: list[str], **wait_limits: str) -> None:
+        """Save the writer with these callees and wait limits, run it, and print its tree under `title`."""
         writer = AgentDefinition(
             name="writer",
             model=self._real_model or "scripted:writer",

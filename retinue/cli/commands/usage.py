@@ -26,22 +26,26 @@ from retinue_registry.records.usage import (
 commands = typer.Typer()
 quota_commands = typer.Typer(help="Limit what each tenant or user spends.", no_args_is_help=True)
 
-ForTenant = Annotated[str | None, typer.Option(metavar="NAME", help="'*' is each tenant that has no quota.")]
-ForUser = Annotated[str | None, typer.Option(metavar="NAME", help="'*' is each user that has no quota.")]
+ForTenant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A tenant, or '*' for each tenant without its own quota.")
+]
+ForUser = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A user, or '*' for each user without their own quota.")
+]
 
 
 @command(commands)
 async def usage(
     output: Output,
     by: Annotated[
-        list[str] | None, typer.Option(metavar="KEYS", help="Any of tenant,user,agent,version,model,day.")
+        list[str] | None, typer.Option(metavar="KEYS", help="Group by any of tenant,user,agent,version,model,day.")
     ] = None,
     since: Since = None,
     before: Before = None,
     tenant: OnlyTenant = None,
-    csv: Annotated[bool, typer.Option("--csv", help="For a spreadsheet.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Show what was spent."""
+    """Show the runs, tokens and money that were spent."""
     from retinue._operations.usage import report_usage
 
     if csv and output.as_json:
@@ -69,13 +73,15 @@ async def set_quota(
     output: Output,
     tenant: ForTenant = None,
     user: ForUser = None,
-    per: Annotated[QuotaPeriod, typer.Option(help="In UTC.", case_sensitive=False)] = "month",
+    per: Annotated[QuotaPeriod, typer.Option(help="The quota's period, in UTC.", case_sensitive=False)] = "month",
     max_cost: Annotated[float | None, typer.Option(metavar="DOLLARS")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N")] = None,
-    max_runs: Annotated[int | None, typer.Option(metavar="N", help="Roots, and resumes of them.")] = None,
+    max_runs: Annotated[
+        int | None, typer.Option(metavar="N", help="The limit on root runs, including resumes.")
+    ] = None,
     by: By = None,
 ) -> None:
-    """Set a quota, in place of the one that this tenant or user has for this period."""
+    """Set a quota. It replaces the quota that this tenant or user has for the same period."""
     from retinue._operations import usage
 
     limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
@@ -87,7 +93,9 @@ async def set_quota(
 @command(quota_commands, "list")
 async def list_quotas(
     output: Output,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Those that hold for it, with its use.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only quotas that apply to this tenant, with its use.")
+    ] = None,
     after: After = None,
     limit: Limit = None,
 ) -> None:
@@ -103,10 +111,10 @@ async def delete(
     output: Output,
     tenant: ForTenant = None,
     user: ForUser = None,
-    per: Annotated[QuotaPeriod | None, typer.Option(help="Defaults to both.", case_sensitive=False)] = None,
+    per: Annotated[QuotaPeriod | None, typer.Option(help="Defaults to both periods.", case_sensitive=False)] = None,
     by: By = None,
 ) -> None:
-    """End a quota."""
+    """Delete a quota."""
     from retinue._operations.usage import delete_quotas
 
     request = build_request(QuotaSelection, {"tenant": tenant, "user": user, "per": per})

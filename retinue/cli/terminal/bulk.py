@@ -1,4 +1,4 @@
-"""Acting on many runs or approvals: asking first, and showing how far it has got."""
+"""Asks for confirmation of an action on many runs or approvals, and shows its progress."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -13,15 +13,16 @@ from retinue_registry.records.runs import ActionResult, ResumeResult
 if TYPE_CHECKING:
     from retinue._operations.bulk import BulkAction
 
-_NOTED_EVERY = 100
+_RESULTS_PER_PROGRESS_LINE = 100
 
 
 def counted(count: int, noun: str) -> str:
+    """Return the count with its noun in the singular or plural, such as "3 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 async def confirm_action(output: Output, action: "BulkAction", verb: str, noun: str, yes: bool) -> None:
-    """Say how many match, and ask whether to act on them unless `yes` is set or it is a dry run."""
+    """Print how many runs or approvals match, and ask for confirmation unless `yes` is set or it is a dry run."""
     count = len(action.ids)
     matches = f"{counted(count, noun)} {'matches' if count == 1 else 'match'}."
     if count and not (yes or action.dry_run):
@@ -30,8 +31,8 @@ async def confirm_action(output: Output, action: "BulkAction", verb: str, noun: 
         output.note(matches)
 
 
-async def work_through(output: Output, action: "BulkAction") -> list[ActionResult]:
-    """Act, and print the results."""
+async def perform_action(output: Output, action: "BulkAction") -> list[ActionResult]:
+    """Perform a bulk action while showing its progress. Print and return the result for each run or approval."""
     results, total = list[ActionResult](), len(action.ids)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
@@ -40,10 +41,10 @@ async def work_through(output: Output, action: "BulkAction") -> list[ActionResul
             async for result in action.results():
                 results.append(result)
                 progress.advance(bar)
-                if not (output.is_live or action.dry_run or len(results) % _NOTED_EVERY):
+                if not (output.is_live or action.dry_run or len(results) % _RESULTS_PER_PROGRESS_LINE):
                     output.note(f"{len(results):,} of {total:,}")
     except asyncio.CancelledError:
-        output.note(f"Stopped after {len(results):,} of {total:,}. The same command goes on with the rest.")
+        output.note(f"Stopped after {len(results):,} of {total:,}. The same command continues with the rest.")
         raise
     output.result(results, *map(_result_view, results))
     refused = sum(result.error is not None for result in results)

@@ -1,4 +1,4 @@
-"""Waiting for a run in the foreground."""
+"""Waits for a run in the foreground, and prints its result."""
 
 import asyncio
 import shlex
@@ -45,10 +45,10 @@ class Foreground:
         self._announced: set[str] = set()
 
     async def wait_and_report(self, until: Until = "ended") -> int:
-        """Wait for the run and print it. Returns the exit status."""
+        """Wait for the run, print it, and return the exit status."""
         run = await self.wait(until)
         status = report(self._output, run)
-        # The run's background tasks would stand still once this command's own worker is gone.
+        # The run's background tasks would stall once this command's own worker exits.
         while self._app._engine.owns_server and run.status.ended and (tasks := _open_runs(run)):
             self._output.note(f"Waiting for {tasks[0].reference}, which {run.reference} left running.")
             if not (await self._wait(self._app.runs.get(tasks[0].id), until)).status.ended:
@@ -86,12 +86,13 @@ class Foreground:
             ending.cancel()
 
     async def _next_request(self, ending: "asyncio.Task[Run]") -> Approval | None:
+        """Redraw the tree until a new approval request appears, and return it. Return `None` once `ending` is done."""
         live = Live(console=self._output.status, auto_refresh=False, transient=True) if self._on_terminal else None
         with live or nullcontext():
             while True:
                 over = ending.done()
-                began = time.monotonic()
-                with suppress(DatabaseUnavailable):  # `ending` waits an outage out, and tells of it.
+                started = time.monotonic()
+                with suppress(DatabaseUnavailable):  # `ending` waits through an outage and reports it.
                     for approval in reversed(await self._app.approvals.list(run_id=self._handle.id)):
                         if approval.id not in self._announced:
                             self._announced.add(approval.id)
@@ -102,8 +103,8 @@ class Foreground:
                         live.update(Group(tree, self._text.tail(room)), refresh=True)
                 if over:
                     return None
-                # A large tree is drawn less often, so that watching takes little from the work.
-                pause = max(_REFRESH_SECONDS, 10 * (time.monotonic() - began)) if live else _QUIET_REFRESH_SECONDS
+                # A large tree is drawn less often, so that watching takes little CPU time from the run.
+                pause = max(_REFRESH_SECONDS, 10 * (time.monotonic() - started)) if live else _QUIET_REFRESH_SECONDS
                 await asyncio.wait([ending], timeout=pause)
 
     def _announce(self, approval: Approval) -> None:
@@ -119,21 +120,21 @@ def _open_runs(run: Run) -> list[Run]:
 
 
 def report(output: Output, run: Run) -> int:
-    """Print a run, with its answer alone on standard output. Returns the exit status."""
+    """Print a run and return the exit status. Only the run's answer goes to standard output."""
     if not output.as_json:
         output.note(tree_view(run), plain(run.url or f"run {run.id}", "dim"))
         if run.error:
             output.refuse([Finding(run.error.code, run.error.message)])
             if run.parent_id is None:
-                output.note(plain(_how_to_go_on(run, run.error.code), "dim"))
+                output.note(plain(_resume_hint(run, run.error.code), "dim"))
     output.result(run, *filter(None, [output_view(run)]))
     return 0 if run.status is RunStatus.COMPLETED else 1
 
 
-def _how_to_go_on(root: Run, code: str) -> str:
+def _resume_hint(root: Run, code: str) -> str:
     if root.resumed_as:
         return f"It was resumed: retinue runs show {shlex.quote(root.resumed_as)}"
-    hint = f"To go on from here: retinue runs resume {shlex.quote(root.id)}"
+    hint = f"To continue from here: retinue runs resume {shlex.quote(root.id)}"
     if code == "run_budget_exceeded":
         return f"{hint} (with a higher limit, such as --max-tokens or --max-cost)"
-    return f"{hint} (with --version latest, if you mend the flow)" if root.kind == "flow" else hint
+    return f"{hint} (with --version latest, if you fix the flow)" if root.kind == "flow" else hint

@@ -1,4 +1,4 @@
-"""An eval as JUnit XML, which CI systems show as tests."""
+"""Formats an eval as JUnit XML, which CI systems show as test results."""
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -9,9 +9,9 @@ _NOT_IN_XML = dict.fromkeys([0xFFFE, 0xFFFF], "\ufffd")
 
 
 def as_junit(result: Eval) -> bytes:
-    faults = sum(case.outcome != "passed" for case in result.cases)
+    failures = sum(case.outcome != "passed" for case in result.cases)
     suites = Element("testsuites")
-    suite = SubElement(suites, "testsuite", name=result.id, tests=str(len(result.cases)), failures=str(faults))
+    suite = SubElement(suites, "testsuite", name=result.id, tests=str(len(result.cases)), failures=str(failures))
     for case in result.cases:
         test = SubElement(suite, "testcase", classname=_text(result.name), name=_text(case.name))
         if case.outcome != "passed":

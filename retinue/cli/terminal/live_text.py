@@ -1,4 +1,4 @@
-"""A root's text, while it is being written."""
+"""Shows a root run's text while the model is writing it."""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ class LiveText:
         self._text = ""
 
     async def follow(self, handle: "RunHandle") -> None:
-        """Collect the run's text until it ends. Off a terminal, each piece is printed as it comes."""
+        """Collect the run's text until the run ends. Without a terminal, print each piece as it arrives."""
         async for event in handle.events():
             if event.kind == "text.delta":
                 self._text = (self._text if event.details["turn"] == self._turn else "") + event.details["text"]
@@ -30,6 +30,7 @@ class LiveText:
                 self._print("\n")
 
     def tail(self, lines: int) -> Text:
+        """Return the last lines of the current turn's text, wrapped to the terminal's width."""
         console, lines = self._output.status, max(lines, 1)
         return Text("\n").join(list(plain(self._text[-lines * console.width :]).wrap(console, console.width))[-lines:])
 

@@ -45,7 +45,7 @@ _ADVICE = {
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text that shows as it is: it can neither steer the terminal nor be read as markup."""
+    """Return text that is displayed literally. Control characters are escaped, and Rich's markup is not parsed."""
     return Text(escape_controls(str(text)), style)
 
 
@@ -55,7 +55,7 @@ def one_line(text: str, width: int = 80) -> str:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], optional: Collection[str] = ()) -> Table:
-    """An `optional` column is left out if it is empty."""
+    """Return a table of the rows. A column whose header is in `optional` is left out if all its cells are empty."""
     result, rows = Table(box=None, pad_edge=False, header_style="bold"), list(rows)
     is_shown = [header not in optional or any(row[at] for row in rows) for at, header in enumerate(headers)]
     for header in compress(headers, is_shown):
@@ -79,7 +79,7 @@ class Output:
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
-        # Whatever else prints, be it a tool, its subprocess or Temporal's core, is sent to standard error.
+        # Anything else that prints, such as a tool, its subprocess or Temporal's core, is sent to standard error.
         sys.stdout.flush()
         self._stream = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
         os.dup2(2, 1)
@@ -91,21 +91,22 @@ class Output:
 
     @property
     def is_live(self) -> bool:
-        """Whether a person is watching a terminal."""
+        """Return whether a person is watching: standard error is a terminal, and `--json` is not set."""
         return self.status.is_terminal and not self.as_json
 
     def result(self, value: object, *for_people: RenderableType) -> None:
+        """Print the command's result: `value` with `--json`, and otherwise the `for_people` lines."""
         if self.as_json:
             print_json(value, self._stream)
         self.say(*for_people)
 
     async def stream(self, items: AsyncIterable[T], view: Callable[[T], RenderableType]) -> None:
-        """Print a list of any length, holding one item at a time."""
+        """Print a list of any length, keeping only one item in memory at a time."""
         if not self.as_json:
             async for item in items:
                 self.say(view(item))
             return
-        # The list waits in a file, so that a refusal in its middle is still the only value on standard output.
+        # The list is buffered in a file, so that an error halfway is still the only JSON value on standard output.
         with tempfile.TemporaryFile("w+") as spool:
             separator = ""
             async for item in items:
@@ -121,12 +122,13 @@ class Output:
         print(text, end="", file=self._stream, flush=True)
 
     def say(self, *lines: RenderableType) -> None:
-        """Print part of a result that only people get."""
+        """Print lines to standard output, unless `--json` is set."""
         if not self.as_json:
             for line in lines:
                 _print(self._results, line)
 
     def note(self, *lines: RenderableType) -> None:
+        """Print lines to standard error."""
         for line in lines:
             _print(self.status, line)
 
@@ -146,6 +148,7 @@ class Output:
         )
 
     def refuse(self, findings: Sequence[Finding]) -> None:
+        """Print the errors that made the command fail, with advice on how to fix them."""
         findings = with_advice(findings, _ADVICE)
         if self.as_json:
             self.result({"errors": [finding.as_json() for finding in findings]})

@@ -1,4 +1,4 @@
-"""Asking the person at the terminal to decide, while anyone else still can."""
+"""Asks the person at the terminal to decide an approval. Anyone else can still decide it in the meantime."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ _LONGEST_LINE = 65536
 
 
 class _Skipped(Exception):
-    """The request stays in the inbox, or has left it by other means."""
+    """Raised when the person skips the request, or when the request is closed elsewhere."""
 
 
 class Prompt:
@@ -29,7 +29,7 @@ class Prompt:
     async def run(self) -> None:
         import termios
 
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before a request showed is no answer to it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # Discard anything typed before the request was shown.
         self._output.note("", approval_view(self._approval))
         while True:
             try:
@@ -41,7 +41,8 @@ class Prompt:
                 return
 
     async def _decide(self) -> bool:
-        id, by = self._approval.id, self._actor
+        """Ask once for a decision and submit it. Return False if the reply is not one of the choices."""
+        id, actor = self._approval.id, self._actor
         edit = " [e]dit," if self._approval.tool else ""
         match (await self._ask(f"[a]pprove,{edit} [r]eject or [s]kip?")).lower():
             case "a" | "approve" | "y" | "yes":
@@ -49,13 +50,13 @@ class Prompt:
                 answer = (
                     None if schema is None else json_schemas.parse_typed_text(await self._ask("Your answer:"), schema)
                 )
-                await self._approvals.approve(id, by=by, answer=answer)
+                await self._approvals.approve(id, by=actor, answer=answer)
             case "e" | "edit" if edit:
                 await self._approvals.approve(
-                    id, by=by, args=json_values.parse_arguments(await self._ask("All arguments, as JSON:"))
+                    id, by=actor, args=json_values.parse_arguments(await self._ask("All arguments, as JSON:"))
                 )
             case "r" | "reject" | "n" | "no":
-                await self._approvals.reject(id, by=by, reason=await self._ask("Why?") or None)
+                await self._approvals.reject(id, by=actor, reason=await self._ask("Why?") or None)
             case "s" | "skip":
                 raise _Skipped
             case _:
@@ -67,7 +68,7 @@ class Prompt:
         loop, typed = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(sys.stdin, typed.set)
         try:
-            while not await _within(_POLL_SECONDS, typed):
+            while not await _is_set_within(_POLL_SECONDS, typed):
                 if (latest := await self._approvals.get(self._approval.id)).status is not ApprovalStatus.PENDING:
                     self._output.note("", " by ".join(filter(None, [f"It is now {latest.status}", latest.decided_by])))
                     raise _Skipped
@@ -78,7 +79,7 @@ class Prompt:
         return os.fsdecode(line).strip()
 
 
-async def _within(seconds: float, event: asyncio.Event) -> bool:
+async def _is_set_within(seconds: float, event: asyncio.Event) -> bool:
     try:
         return await asyncio.wait_for(event.wait(), seconds)
     except TimeoutError:

@@ -10,7 +10,7 @@ from retinue.cli.terminal.views import elapsed, status_view, usage_view
 from retinue_registry.records.runs import Run, Step, count_finished_items
 
 ITEMS_LOADED = 500
-"""The `most_items` of a run that is only drawn."""
+"""How many `for_each` items to load for a run that is only drawn, and not printed as JSON."""
 
 _BAR_WIDTH = 24
 _MOST_ITEMS_SHOWN = 8
@@ -62,7 +62,7 @@ def _step_node(step: Step, runs: Mapping[str, Run], ids: bool) -> _Node:
     if step.total is None:
         return _Node(line + attempts, [_step_node(inner, runs, ids) for inner in step.steps])
 
-    # A long list shows only the items that need a look.
+    # A long list shows only its unfinished items, with the failed items first.
     unfinished = sorted((item for item in step.steps if not item.status.finished), key=lambda item: not item.error)
     shown = step.steps if step.total <= _MOST_ITEMS_SHOWN else unfinished
     children = [_step_node(item, runs, ids) for item in shown[:_MOST_ITEMS_SHOWN]]

@@ -51,6 +51,7 @@ def output_view(run: Run) -> str:
 
 
 def call_view(approval: Approval, as_asked: bool = False) -> str:
+    """Return an approval's question or tool call as text. With `as_asked`, edits of the arguments are ignored."""
     args = approval.args if as_asked else approval.final_args
     return approval.question or f"{approval.tool}({json_values.dumps(args)})"
 
@@ -80,7 +81,7 @@ def approval_view(approval: Approval) -> Text:
         "Reason": approval.reason,
         "Link": approval.url,
     }
-    # A value's later lines are indented, so that none can pass for another field.
+    # A value's later lines are indented, so that they cannot be mistaken for another field.
     lines = [
         plain(f"{name:<11}", "dim") + plain(str(value).replace("\n", "\n" + " " * 11))
         for name, value in fields.items()

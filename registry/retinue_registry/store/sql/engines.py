@@ -1,4 +1,7 @@
-"""Connections to SQLite and PostgreSQL. Neither driver begins a transaction by itself, so `begin` says how."""
+"""Creates the SQLAlchemy engines for SQLite and PostgreSQL.
+
+Both drivers run in autocommit mode, so `begin` starts each transaction explicitly.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +20,7 @@ _LOCK_NOT_AVAILABLE = "55P03"
 
 _BEGIN: dict[tuple[str, Purpose], str] = {
     ("sqlite", "read"): "BEGIN",
-    # A transaction that read first and wrote later would fail at once if another process wrote between.
+    # A transaction that read first and wrote later would fail at once if another process wrote in between.
     ("sqlite", "write"): "BEGIN IMMEDIATE",
     ("sqlite", "migrate"): "BEGIN IMMEDIATE",
     # On PostgreSQL each statement has its own snapshot anyway, so reads need no transaction.
@@ -31,6 +34,7 @@ _BEGIN: dict[tuple[str, Purpose], str] = {
 
 
 def parse_url(text: str) -> URL:
+    """Parse a database URL and select its driver. Raise `invalid_setting` unless it is PostgreSQL or a SQLite file."""
     try:
         url = make_url(text)
     except (ArgumentError, ValueError):
@@ -39,18 +43,20 @@ def parse_url(text: str) -> URL:
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
         return url.set(drivername="sqlite", database=str(Path(str(url.database)).expanduser().absolute()))
-    # The text is not repeated, because it may hold a password.
+    # The message leaves out the URL, because it may contain a password.
     message = "The database URL must be like sqlite:///path/retinue.db or postgresql://user:password@host/name."
     message += " In a password, write @ as %40."
     raise RetinueError("invalid_setting", message)
 
 
 def begin(connection: Connection, purpose: Purpose) -> None:
+    """Start the kind of transaction that `purpose` needs on this database. A read on PostgreSQL needs none."""
     if statement := _BEGIN.get((connection.dialect.name, purpose)):
         connection.exec_driver_sql(statement)
 
 
 def gave_up_on_a_lock(error: DBAPIError) -> bool:
+    """Return whether PostgreSQL raised this error because a statement could not get a lock in time."""
     return getattr(error.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE
 
 
@@ -65,7 +71,8 @@ def postgresql_engine(url: URL, connections: int) -> Engine:
 
     @event.listens_for(engine, "connect", insert=True)
     def configure(connection: Any, _: object) -> None:
-        # Prepared statements belong to a session too. A pooler shows itself by greeting with a made-up process id.
+        # Prepared statements belong to a session, so they are turned off behind a pooler. A pooler is recognised by the
+        # made-up process id that it reports when a client connects.
         [[process_id]] = connection.execute("SELECT pg_backend_pid()")
         connection.commit()
         if process_id != connection.info.backend_pid:
@@ -88,7 +95,7 @@ def sqlite_engine(url: URL, connections: int) -> Engine:
         # Switching to WAL fails at once, whatever the busy timeout, while another process does the same.
         with FileLock(f"{url.database}.lock"):
             connection.execute("PRAGMA journal_mode=WAL")
-        # With less, a power cut can undo a commit, such as the claim of a tool that then ran.
+        # With a weaker setting, a power cut can undo a commit, such as the claim of a tool that then ran.
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA fullfsync=ON")  # On macOS, fsync leaves data in the drive's cache.
 
