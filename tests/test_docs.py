@@ -7,7 +7,8 @@ import re
 import shlex
 import sys
 import types
-from contextlib import AsyncExitStack
+import uuid
+from contextlib import AsyncExitStack, nullcontext
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from pydantic_evals import Dataset
 
 from docs import generate_api
 from retinue import Retinue, evals
+from retinue._engine import engine
+from retinue._server import embedded
 from retinue.testing import ScriptedModel
 from retinue_activities.app.providers import Providers
 from retinue_registry.common.json_schemas import mismatch
@@ -32,12 +35,32 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.fixture(scope="module")
+def public_surface():
+    return set(surface())
+
+
+@pytest.fixture
+def shared_server(monkeypatch, temporal, migrated_database_url):
+    """Hand the session's real server to an app or a kit that would start its own, which takes over a second.
+
+    Setting TEMPORAL_ADDRESS would not do, because `async with app` then runs no worker.
+    """
+    server = types.SimpleNamespace(address=temporal)
+    for module in (engine, embedded):
+        monkeypatch.setattr(module, "embedded_server", lambda *args, **options: nullcontext(server))
+    monkeypatch.setenv("RETINUE_TASK_QUEUE", f"page-{uuid.uuid4().hex}")
+    monkeypatch.setenv("RETINUE_DATABASE_URL", migrated_database_url)
+
+
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "(?:python|yaml)") and page.name != "tutorial.md"],
     ids=lambda page: page.name,
 )
-def test_a_pages_python_runs_and_its_yaml_can_be_saved(page, monkeypatch):
+def test_a_pages_python_runs_and_its_yaml_can_be_saved(page, monkeypatch, request):
+    if page != ROOT / "README.md":  # The README runs as a new user would run it: embedded, with no database yet.
+        request.getfixturevalue("shared_server")
     model = ScriptedModel()
     model.script("any", lambda prompt: '{"urgent": true}' if "JSON Schema" in prompt.instructions else "An answer.")
     monkeypatch.setattr(Providers, "_build", lambda providers, binding: model("any"))
@@ -58,19 +81,18 @@ def test_a_pages_python_runs_and_its_yaml_can_be_saved(page, monkeypatch):
     assert {run.status for run in asyncio.run(app.runs.list())} <= {"completed"}
 
 
-def test_every_command_and_flag_in_a_shell_block_exists():
-    offered = set(surface())
+def test_every_command_and_flag_in_a_shell_block_exists(public_surface):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("retinue ")]
     assert len(commands) > 20
     for words in commands:
         names = list(takewhile(lambda word: not word.startswith("--"), words))
-        path = next(path for length in (3, 2) if (path := " ".join(names[:length])) in offered)
-        assert {f"{path} {word}" for word in words if word.startswith("--")} <= offered
+        path = next(path for length in (3, 2) if (path := " ".join(names[:length])) in public_surface)
+        assert {f"{path} {word}" for word in words if word.startswith("--")} <= public_surface
 
 
-def test_the_reference_has_every_flag():
-    flags = {line.split()[-1] for line in surface() if line.startswith("retinue ") and " --" in line}
+def test_the_reference_has_every_flag(public_surface):
+    flags = {line.split()[-1] for line in public_surface if line.startswith("retinue ") and " --" in line}
     assert len(flags) > 30
     assert flags - set(re.findall(r"--[a-z-]+", (ROOT / "docs/reference.md").read_text())) == set()
 
@@ -88,7 +110,7 @@ def test_every_public_name_has_a_docstring_and_the_page_has_them_all():
 
 @pytest.mark.slow
 async def test_the_tutorial_can_be_followed(cli):
-    """A block after "Save as `FILE`:" or "Add to `FILE`:" goes into that file, and a shell block is run."""
+    """Write each block after "Save as `FILE`:" or "Add to `FILE`:" into that file, and run each shell block."""
     text = (ROOT / "docs/tutorial.md").read_text()
     steps = re.findall(r"(?:(Save as|Add to) `([^`]+)`:\n\n)?^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     printed, checked = "", 0
@@ -136,5 +158,6 @@ def test_the_schema_takes_the_examples_and_refuses_a_misspelt_field():
     files = [*ROOT.glob("examples/*/*/*.yaml"), *ROOT.glob("retinue/cli/template/agents/*")]
     texts = [file.read_text() for file in files] + [text for page in PAGES for text in blocks(page, "yaml")]
     documents = [document for text in texts for document in yaml.safe_load_all(text) if "cases" not in document]
-    assert [mismatch(file_schema(), document) for document in [*documents, documents]] == [None] * (len(documents) + 1)
-    assert all(mismatch(file_schema(), {**document, "nmae": "x"}) for document in documents)
+    schema = file_schema()
+    assert [mismatch(schema, document) for document in [*documents, documents]] == [None] * (len(documents) + 1)
+    assert all(mismatch(schema, {**document, "nmae": "x"}) for document in documents)

@@ -17,14 +17,14 @@ def app():
 @pytest.mark.slow
 async def test_the_kit_starts_its_own_server_replaces_deps_and_stubs_agents_that_are_not_defined(app):
     async with TestKit(app, deps="fake") as kit:
-        kit.stub("elsewhere", lambda text: {"heard": text})
+        kit.stub("elsewhere", lambda text: {"received": text})
         kit.script("a", [call("deps"), call("elsewhere", query="hi")], lambda prompt: " ".join(prompt.results))
         settings = {"sub_agents": {"call_mode": "tool"}, "budget": {"max_cost": 1}}
         await kit.apply(
             AgentDefinition(name="a", model="openai:gpt-5", tools=["deps"], callable_agents=["elsewhere@3"], **settings)
         )
         run = await kit.run("a", "go")
-    assert (run.output, outline(run)) == ('fake {"heard": "hi"}', ["a: completed", "  elsewhere: completed"])
+    assert (run.output, outline(run)) == ('fake {"received": "hi"}', ["a: completed", "  elsewhere: completed"])
 
 
 async def test_on_the_users_own_environment_an_agent_with_no_script_reaches_no_provider(app, temporal, provider):
@@ -48,7 +48,7 @@ async def test_a_script_keeps_its_turns_under_a_history_limit_and_mcp_servers_ar
 
 
 @pytest.mark.parametrize("name", ["read", "files.read", "files_read", "*", "raed"])
-async def test_any_spelling_of_an_mcp_tool_and_any_slip_needs_approval(app, retinue_kit, name):
+async def test_any_spelling_of_an_mcp_tool_and_any_typo_needs_approval(app, retinue_kit, name):
     app.add_mcp_server("files", command=["no-such-program"], approval=[name])
     async with retinue_kit(app, deps=None, mcp_servers={"files": mcp_server.server}) as kit:
         kit.script("a", call("files_read", path="a"), "done")

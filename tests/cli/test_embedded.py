@@ -38,6 +38,8 @@ async def test_the_project_that_init_writes_runs_as_it_is(cli):
     await cli.ok("init")
     await cli.ok("apply", "agents")
     assert "two tides a day" in (await cli.ok("run", "writer", "Write about tides.")).out
+
+    cli.cold = False
     (await cli("init")).refused("file_exists")
     assert "retinue dev" in (await cli("run", "writer", "go", "--detach")).refused("no_server")
 
@@ -104,7 +106,7 @@ async def test_a_server_that_exits_as_it_starts_is_started_again(monkeypatch, fi
         assert (Path("server/tried").exists(), is_listening(server.address)) == (True, True)
 
 
-async def test_a_first_start_that_was_interrupted_is_mended_as_the_error_says():
+async def test_a_first_start_that_was_interrupted_is_fixed_as_the_error_says_and_a_later_death_is_noticed():
     database = Path("temporal.db").absolute()
     database.write_text("Damaged, but it may hold runs." * 100)
     assert "delete" not in await refused("temporal_unavailable", embedded_server(Path.cwd()).__aenter__())
@@ -116,9 +118,6 @@ async def test_a_first_start_that_was_interrupted_is_mended_as_the_error_says():
     async with embedded_server(Path.cwd()) as server:
         assert is_listening(server.address)
 
-
-async def test_the_death_of_the_embedded_server_is_noticed():
-    async with embedded_server(Path("server")) as server:
         server.process.stdin.close()
         assert "has stopped" in await refused("temporal_unavailable", server.watch())
 

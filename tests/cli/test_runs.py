@@ -1,5 +1,6 @@
-"""`run` and `runs`, against a server that is set."""
+"""`run` and `runs`, against the server that TEMPORAL_ADDRESS names."""
 
+import asyncio
 import socket
 
 import pytest
@@ -57,7 +58,7 @@ async def test_a_run_that_does_not_complete_exits_with_1(world, cli):
     assert (result.status, result.json["error"]["code"]) == (1, "run_budget_exceeded")
 
 
-async def test_the_hint_after_a_spent_budget_leads_somewhere(world, cli):
+async def test_the_hint_after_a_spent_budget_gives_a_command_that_works(world, cli):
     await world.agent("a", "done")
     spent = await cli("run", "a", "go", "--id", "first", "--max-tokens", 0)
     assert "retinue runs resume first (with a higher limit, such as --max-tokens" in spent.err
@@ -66,9 +67,15 @@ async def test_the_hint_after_a_spent_budget_leads_somewhere(world, cli):
 
 
 @pytest.mark.slow
-async def test_a_cancel_says_when_no_worker_is_there_to_carry_it_out(world, cli):
+async def test_with_no_worker_a_run_is_refused_unless_detached_and_a_cancel_says_that_it_must_wait(world, cli):
     await world.agent("a", "done")
-    await cli.ok("run", "a", "go", "--id", "queued", "--detach", RETINUE_TASK_QUEUE="idle")
+    refusal, _ = await asyncio.gather(  # Each command waits some seconds for a worker, so they run together.
+        cli("run", "a", "go", RETINUE_TASK_QUEUE="nobody"),
+        cli.ok("run", "a", "go", "--id", "queued", "--detach", RETINUE_TASK_QUEUE="idle"),
+    )
+    assert "retinue worker" in refusal.refused("no_worker")
+    assert [run.id for run in await world.app.runs.list()] == ["queued"]
+
     cancelled = await cli.ok("runs", "cancel", "queued", RETINUE_TASK_QUEUE="idle")
     assert "once a worker has it. No worker is serving the queue 'idle'" in cancelled.out
 
@@ -82,13 +89,6 @@ async def test_a_detached_run_is_cancelled_from_another_process(world, cli):
 
     waited = await cli("runs", "wait", run_id, "--json")
     assert (waited.status, waited.json["status"]) == (1, "cancelled")
-
-
-@pytest.mark.slow
-async def test_with_no_worker_on_the_queue_a_run_is_refused(world, cli):
-    await world.agent("a", "hello")
-    assert "retinue worker" in (await cli("run", "a", "go", RETINUE_TASK_QUEUE="nobody")).refused("no_worker")
-    assert await world.app.runs.list() == []
 
 
 async def test_what_cannot_be_reached_is_named_without_its_password(world, cli, closed_port):
@@ -112,14 +112,14 @@ async def test_a_flow_is_shown_as_a_tree_and_resumed(world, cli):
     failed = (await cli("run", "f", "[1, 2, 3]", "--json-input", "--id", "flow-1")).refused("step_failed")
     assert "└─ all  failed: model_error  ████████░░░░░░░░░░░░░░░░ 1/3" in failed
     assert "one[0]: a@1  completed" in failed
-    await world.agent("a", "mended")
+    await world.agent("a", "fixed")
 
     resumed = (await cli.ok("runs", "resume", "flow-1", "--version", "latest", "--max-runs", 9, "--json")).json
-    assert (resumed["output"], resumed["resumed_from"]) == (["fine", "mended", "mended"], "flow-1")
+    assert (resumed["output"], resumed["resumed_from"]) == (["fine", "fixed", "fixed"], "flow-1")
     assert [flow["name"] for flow in (await cli.ok("flows", "list", "--json")).json] == ["f"]
 
 
-async def test_chat_keeps_a_conversation_that_run_can_go_on_with(world, cli):
+async def test_chat_keeps_a_conversation_that_run_can_continue(world, cli):
     await world.agent("a", lambda request: f"{request.turn}: {request.input}")
     assert (await cli.ok("chat", "a", "--conversation", "c", stdin=b"one\n\ntwo\n")).out == "1: one\n2: two\n"
     streamed = await cli.ok("run", "a", "three", "--conversation", "c", "--stream")
