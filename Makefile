@@ -2,12 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 1
 TREES ?= 500
-ON_POSTGRES := tests/postgres tests/store tests/approvals tests/tenants tests/transcripts tests/trials tests/definitions/test_versions.py \
-	$(patsubst %,tests/flows/test_%.py,steps resuming waits schedules) $(patsubst %,tests/callees/test_%.py,budget calls pins) \
-	$(patsubst %,tests/runs/test_%.py,conversations starting) tests/model/test_streaming.py \
-	$(patsubst %,tests/workers/test_%.py,abandoned_attempts crashes isolation recovery) tests/flows/test_long_lists.py \
-	tests/files/test_keeping.py tests/protocols/test_chat_completions.py \
-	tests/releases/test_labels.py tests/releases/test_rollouts.py tests/compatibility/test_upgrade.py
 
 # Tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -35,7 +29,7 @@ test-browser: setup
 	$(BIN)/pytest --numprocesses 2 tests/browser
 
 test-postgres: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --postgres $(ON_POSTGRES)
+	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 --postgres -m database tests tests/postgres
 
 # The providers' SDKs need other versions of some libraries than constraints.txt pins.
 test-providers: setup

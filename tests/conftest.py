@@ -171,18 +171,20 @@ def no_logged_crashes(caplog):
 @pytest.fixture
 async def make_world(no_logged_crashes, temporal, provider, tmp_path, migrated_database_url):
     """Makes a world, with a worker unless told otherwise, and audits it when the test is over."""
-    async with AsyncExitStack() as stack:
+    stack = AsyncExitStack()
 
-        async def make(worker=True, **options):
-            world = World(temporal, tmp_path, provider, migrated_database_url, **options)
-            await stack.enter_async_context(world.app)
-            stack.push_async_callback(world.replay_everything)
-            if worker:
-                await stack.enter_async_context(world.worker())
-            stack.callback(world.release.set)
-            return world
+    async def make(worker=True, **options):
+        world = World(temporal, tmp_path, provider, migrated_database_url, **options)
+        await stack.enter_async_context(world.app)
+        stack.push_async_callback(world.replay_everything)
+        if worker:
+            await stack.enter_async_context(world.worker())
+        stack.callback(world.release.set)
+        return world
 
-        yield make
+    yield make
+    async with asyncio.timeout(60):  # Once a test has failed, pytest-timeout no longer watches its teardown.
+        await stack.aclose()
 
 
 @pytest.fixture

@@ -1,6 +1,10 @@
+import pytest
+
 from tests.chaos import checks
 from tests.chaos.round import EVALUATED, mixed, play
 from tests.chaos.sabotage import KINDS, ON_A_LABEL_WITHOUT_ROLLOUT, VICTIMS, break_clients
+
+pytestmark = pytest.mark.timeout(600)  # Each test plays a whole round, which takes a minute or two.
 
 
 async def test_a_short_round(tmp_path):
