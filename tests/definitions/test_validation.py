@@ -207,17 +207,11 @@ async def test_diamonds_are_fine(app):
 
 
 @pytest.mark.slow
-async def test_a_chain_far_deeper_than_pythons_stack_is_saved_and_closing_it_is_a_cycle(app):
-    chain = [agent(f"n{at}", f"n{at + 1}") for at in range(3999)]
-    assert len(await app.agents.apply([*chain, agent("n3999")])) == 4000
-    with pytest.raises(CompilationError, match=r"n3999@2 -> n0@1 .* \(3989 more\) -> n3998@1 -> n3999@2"):
-        await app.agents.save(agent("n3999", "n0"))
-
-
-def test_a_chain_of_20000_is_fine_and_closing_it_is_a_cycle():
-    chain = {at: [at + 1] for at in range(19_999)}
-    assert list(find_cycles(chain)) == []
-    assert list(find_cycles(chain | {19_999: [0]})) == [[*range(20_000), 0]]
+async def test_a_chain_of_20000_is_fine_and_closing_it_is_a_cycle(app):
+    chain = [agent(f"n{at}", f"n{at + 1}") for at in range(19_999)]
+    assert len(await app.agents.apply([*chain, agent("n19999")])) == 20_000
+    with pytest.raises(CompilationError, match=r"n19999@2 -> n0@1 .* \(19989 more\) -> n19998@1 -> n19999@2"):
+        await app.agents.save(agent("n19999", "n0"))
 
 
 @given(st.dictionaries(st.integers(0, 9), st.lists(st.integers(0, 11), max_size=3)))

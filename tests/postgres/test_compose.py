@@ -11,6 +11,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import httpx2
+import pytest
 import yaml
 
 from retinue._server.temporal_binary import temporal_binary
@@ -18,6 +19,8 @@ from retinue.testing import call
 from tests.support.postgres import free_port
 from tests.support.waiting import eventually
 from tests.support.web import as_holder, token_of
+
+pytestmark = pytest.mark.database
 
 ROOT = Path(__file__).parents[2]
 VARIABLES = {"ADMIN_TOKEN": token_of("admin"), "POSTGRES_PASSWORD": "unused", "OPENAI_API_KEY": "test-key"}

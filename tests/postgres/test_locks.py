@@ -14,6 +14,8 @@ from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
 from tests.support.world import World
 
+pytestmark = pytest.mark.database
+
 
 @contextmanager
 def holding(world, handles):

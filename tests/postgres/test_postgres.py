@@ -2,6 +2,7 @@ import asyncio
 from contextlib import suppress
 
 import psycopg
+import pytest
 
 from retinue import Retinue, RetinueError
 from retinue.testing import call
@@ -10,6 +11,8 @@ from tests.support.provider import TOKENS
 from tests.support.refusals import refused
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.database
 
 
 async def test_a_schema_that_is_too_old_or_too_new_is_refused_and_upgrading_twice_at_once_is_safe(postgres, cli):

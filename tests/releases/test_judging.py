@@ -1,5 +1,7 @@
 """How a rollout splits traffic, counts trees and takes its steps. The trees are stored directly, without Temporal."""
 
+from dataclasses import replace
+
 import pytest
 
 from retinue_activities.upkeep.rollout_judge import judge_running_rollouts
@@ -113,7 +115,7 @@ async def test_a_step_with_nothing_to_compare_does_not_release_a_label_that_most
 
 
 async def test_a_rollout_is_judged_though_its_starter_has_another_task_queue(app):
-    rollouts = Rollouts(app._engine.database, app.agents, "nobody-serves-this")
+    rollouts = Rollouts(replace(app._engine.installation.registry, task_queue="nobody-serves-this"))
     await rollouts.start("next", steps=[100], min_runs=1, hold=0)
     await store_tree(app, "leaf")
     assert (await judged(app)).status == "released"

@@ -3,9 +3,9 @@ from datetime import timedelta
 
 import pytest
 
-from retinue_workflows import scope
+from retinue_workflows import supervisor
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(scope, "_RETRY", replace(scope._RETRY, initial_interval=timedelta(milliseconds=10)))
+    monkeypatch.setattr(supervisor, "_RETRY", replace(supervisor._RETRY, initial_interval=timedelta(milliseconds=10)))
