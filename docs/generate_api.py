@@ -18,14 +18,6 @@ import retinue.workflow
 PAGE = Path(__file__).with_name("api.md")
 MODULES = (retinue, retinue.workflow, retinue.testing, retinue.evals)
 PARTS_OF_APP = ("agents", "runs", "approvals", "labels", "rollouts", "evals", "events", "schedules", "quotas")
-# Members that Retinue's packages use among themselves, and so cannot begin with an underscore.
-INTERNAL = {
-    "retinue.AgentGraphOptions": ("wait_limits", "over", "limits_above"),
-    "retinue.AgentVersion": ("origin", "kind_in_words"),
-    "retinue.Approval": ("step_key",),
-    "retinue.Budget": ("over", "limits_above"),
-    "retinue.Step": ("finished_items",),
-}
 INTRODUCTION = """\
 # Python API
 
@@ -43,7 +35,7 @@ def documented():
     for path, value in ({"retinue.Retinue": retinue.Retinue} | parts | named).items():
         if not inspect.ismodule(value):
             members = _members(value) if inspect.isclass(value) else ()
-            yield path, value, {name: member for name, member in members if name not in INTERNAL.get(path, ())}
+            yield path, value, dict(members)
 
 
 def docstring_of(value):

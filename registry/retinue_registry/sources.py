@@ -45,16 +45,6 @@ class AgentVersion(Frozen):
         """The agent's or the flow's name."""
         return self.definition.name
 
-    @property
-    def origin(self) -> str:
-        """The definition's source, worded for a message."""
-        return {CODE: "code", DATABASE: "the database"}.get(self.source, f"the source '{self.source}'")
-
-    @property
-    def kind_in_words(self) -> str:
-        """The words "an agent" or "a flow", for use in a message."""
-        return "a flow" if self.definition.kind == "flow" else "an agent"
-
     def __str__(self) -> str:
         return versioned_name(self.name, self.version)
 
@@ -308,3 +298,13 @@ def invalid_pin(reference: CallableAgentReference, source: str | None) -> str | 
     if source == CODE:
         return f"'{reference.name}' is defined in code, which has no versions. Remove the pin."
     return None
+
+
+def source_in_words(agent: AgentVersion) -> str:
+    """The definition's source, worded for a message."""
+    return {CODE: "code", DATABASE: "the database"}.get(agent.source, f"the source '{agent.source}'")
+
+
+def kind_in_words(agent: AgentVersion) -> str:
+    """The words "an agent" or "a flow", for use in a message."""
+    return "a flow" if agent.definition.kind == "flow" else "an agent"

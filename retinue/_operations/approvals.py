@@ -92,11 +92,11 @@ async def list_approvals(
     if sort not in get_args(ApprovalOrder):
         raise RetinueError("invalid_input", "sort must be 'newest' or 'expiry'.")
     links = engine.settings.links()
-    return await engine.database.read(inbox.page, inbox.Filter(**dict(wanted)), sort, after, limit, links)
+    return await engine.database.read(inbox.page, wanted, sort, after, limit, links)
 
 
 async def count_approvals(engine: Engine, wanted: ApprovalFilter) -> int:
-    return await engine.database.read(inbox.count, inbox.Filter(**dict(wanted)))
+    return await engine.database.read(inbox.count, wanted)
 
 
 async def decide(engine: Engine, approval_id: str, request: DecisionRequest, actor: Actor | str | None) -> Approval:

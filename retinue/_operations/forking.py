@@ -13,6 +13,7 @@ from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.field_errors import parse
 from retinue_registry.common.names import LabelName, new_run_id
 from retinue_registry.definitions.base import PositiveCount
+from retinue_registry.definitions.budget import merge_budgets
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.approvals import Actor, as_actor
 from retinue_registry.records.base import Request
@@ -50,5 +51,5 @@ async def _on_another_version(engine: Engine, root: runs.NewRoot, request: ForkR
     labels = await engine.installation.tree_labels(request.label) if request.label else TreeLabels()
     wanted = {"name": root.agent.name, "version": None if request.version == "latest" else request.version}
     agent = await engine.installation.runnable(parse(CallableAgentReference, wanted), labels.versions, kind="agent")
-    budget = agent.definition.budget.over(root.budget)
+    budget = merge_budgets(agent.definition.budget, root.budget)
     return replace(root, agent=agent, pinned=isinstance(request.version, int), budget=budget, labels=labels)

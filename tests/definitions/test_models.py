@@ -16,6 +16,8 @@ from retinue import (
 )
 from retinue_registry.common.durations import format_duration, parse_duration
 from retinue_registry.common.names import tool_name_for
+from retinue_registry.definitions.agents import wait_limits
+from retinue_registry.definitions.budget import merge_budgets
 from tests.support.sources import agent
 
 
@@ -96,7 +98,7 @@ def test_a_limit_that_is_set_differs_from_an_inherited_one_and_survives_storing(
     assert definition != agent("a", budget={"max_duration": "1m"})
     assert AgentDefinition.model_validate_json(definition.model_dump_json()) == definition
     assert AgentDefinition.model_validate(definition.to_document()) == definition
-    assert definition.budget.over(Budget(max_runs=99, max_tokens=5)) == Budget(
+    assert merge_budgets(definition.budget, Budget(max_runs=99, max_tokens=5)) == Budget(
         max_depth=3, max_runs=limit, max_tokens=5, max_cost=None, max_duration=60
     )
 
@@ -113,7 +115,7 @@ def test_a_limit_that_is_set_differs_from_an_inherited_one_and_survives_storing(
     ],
 )
 def test_wait_limits_fall_back_separately_to_the_installation(installation, own, expected):
-    limits = AgentGraphOptions(**installation).wait_limits(SubAgentSettings(**own))
+    limits = wait_limits(AgentGraphOptions(**installation), SubAgentSettings(**own))
     assert tuple(limit.total_seconds() for limit in limits) == expected
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from retinue import ToolError
 from retinue_activities.flows import item_lists
+from retinue_registry.records.runs import count_finished_items
 from retinue_registry.store.runs import pruning, steps
 from retinue_registry.store.sql import batches
 from tests.support.dumps import OUTLIVE_PRUNING, dump
@@ -80,7 +81,7 @@ async def test_a_long_list_can_be_shown_without_its_finished_items(flows):
 
     short = await handle.show(most_items=2)
     [loop] = short.steps
-    assert (loop.omitted, loop.finished_items, loop.steps) == (3, 3, whole.steps[0].steps[1:2])
+    assert (loop.omitted, count_finished_items(loop), loop.steps) == (3, 3, whole.steps[0].steps[1:2])
     assert (short.children, short.tree_usage) == (whole.children[1:2], whole.tree_usage)
     assert await handle.show(most_items=4) == whole
 

@@ -9,6 +9,7 @@ from cryptography.fernet import Fernet
 from retinue.cli.terminal.tree import tree_view
 from retinue_activities.flows import interpreter
 from retinue_registry.common.system import now
+from retinue_registry.records.runs import count_finished_items
 from retinue_registry.store.tree import sent_events
 from tests.support.dumps import dump
 from tests.support.processes import Cli
@@ -238,7 +239,7 @@ async def test_items_that_wait_give_up_their_slots_up_to_max_waiting(flows, what
     run = await flows.run("f")
     assert (len(flows.published), await end_waits()) == (6, 6)
     run = await flows.proceed(run)
-    assert (len(flows.published), run.steps[0].finished_items, await end_waits()) == (8, 6, 2)
+    assert (len(flows.published), count_finished_items(run.steps[0]), await end_waits()) == (8, 6, 2)
     assert (await flows.proceed(run)).output == list(range(8))
 
 
@@ -258,7 +259,7 @@ async def test_on_a_worker_items_give_up_their_slots_while_a_call_waits_for_appr
     assert len(published) == 6
     await approve(first)
     await eventually(lambda: len(published) == 8)
-    await world.tree_when(handle, lambda run: run.steps[0].finished_items == 6)
+    await world.tree_when(handle, lambda run: count_finished_items(run.steps[0]) == 6)
     await approve(await world.pending(handle, 2))
     assert (await handle.result()).output == list(range(8))
 

@@ -5,6 +5,7 @@ from cryptography.fernet import Fernet
 
 from retinue import Retinue
 from retinue_registry.common.system import now
+from retinue_registry.records.approvals import step_key_of
 from tests.store.stored_runs import FAILED, StoredRuns
 from tests.support.dumps import dump
 from tests.support.refusals import refused
@@ -93,6 +94,6 @@ async def test_the_inbox_filters_and_sorts_and_pages(world):
     while page := await inbox.list(sort="expiry", limit=1, after=paged[-1].id if paged else None):
         paged += page
 
-    assert [one.step_key for one in paged] == ["in_1h[0]", "in_2h[0]", "in_3h[0]", "in_never[0]"]
+    assert [step_key_of(one) for one in paged] == ["in_1h[0]", "in_2h[0]", "in_3h[0]", "in_never[0]"]
     assert [one.step for one in await inbox.list(approvers="legal", tenant="acme")] == ["in_1h"]
     assert await inbox.list(tenant="globex") == []

@@ -17,6 +17,7 @@ from retinue_activities.wire import RunRequest
 from retinue_registry.checks.compilation import Compiler
 from retinue_registry.common import json_schemas
 from retinue_registry.common.errors import RetinueError
+from retinue_registry.definitions.budget import merge_budgets
 from retinue_registry.definitions.flows import Definition
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.links import Links
@@ -94,8 +95,8 @@ class Installation:
             problem := await asyncio.to_thread(json_schemas.schema_problem, request.output_schema)
         ):
             raise RetinueError("invalid_input", f"output_schema: {problem}")
-        own_budget = agent.definition.budget.over(self.compiler.graph)
-        scopes.check_budget(budget := request.budget.over(own_budget), own_budget)
+        own_budget = merge_budgets(agent.definition.budget, self.compiler.graph)
+        scopes.check_budget(budget := merge_budgets(request.budget, own_budget), own_budget)
         uploads = (
             await self.database.read(files.require_uploads, request.files, request.tenant) if request.files else []
         )

@@ -16,6 +16,7 @@ from retinue_activities.runtime.implementing import implements
 from retinue_activities.tool_calls.recording import recorded_result
 from retinue_activities.upkeep.executions import Executions
 from retinue_registry.common.errors import MISSING_AGENT_CODES, DatabaseUnavailable, RetinueError
+from retinue_registry.definitions.agents import wait_limits
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.runs import RunError
 from retinue_registry.sources import AgentVersion
@@ -88,7 +89,7 @@ class ChildActivities:
             wait_timeout = request.timeout and request.timeout + wire.CUTOFF_MARGIN
         else:
             settings = runs.agent_of(session, run).sub_agents
-            child_deadline, wait_timeout = self._installation.compiler.graph.wait_limits(settings)
+            child_deadline, wait_timeout = wait_limits(self._installation.compiler.graph, settings)
             may_ask = settings.approvals == "escalate"
         continued = runs.find(session, request.continues) if request.continues else None
         head = continued.head if continued else None

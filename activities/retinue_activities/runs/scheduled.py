@@ -9,7 +9,7 @@ from retinue_activities.app.installation import Installation
 from retinue_activities.runtime import current_run
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.records.schedules import Firing
-from retinue_registry.sources import AgentVersion
+from retinue_registry.sources import AgentVersion, kind_in_words
 from retinue_registry.store import schedules
 
 _TIME_LENGTH = len("2026-03-31T14:00:00Z")
@@ -38,5 +38,5 @@ def require_workflow_type(agent: AgentVersion) -> None:
     """Raise `RetinueError` if an agent was started with the flows' workflow type, or a flow with the agents' type."""
     if (expected := wire.WORKFLOW_OF[agent.definition.kind]) != activity.info().workflow_type:
         raise RetinueError(
-            "wrong_kind", f"'{agent.name}' is {agent.kind_in_words}, so start it with the workflow type {expected}."
+            "wrong_kind", f"'{agent.name}' is {kind_in_words(agent)}, so start it with the workflow type {expected}."
         )

@@ -12,7 +12,7 @@ from retinue_activities.transcripts import summaries, transcript
 from retinue_activities.trials.made_calls import calls_under_run
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import RetinueError
-from retinue_registry.definitions.budget import Budget
+from retinue_registry.definitions.budget import Budget, merge_budgets
 from retinue_registry.records.files import handles_in
 from retinue_registry.records.runs import RunStatus
 from retinue_registry.records.transcripts import SentMessage
@@ -39,7 +39,7 @@ def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
     root, tree = state.run, state.tree
     if tree.pruned:
         raise RetinueError("unknown_run", f"The run '{root_id}' is being pruned. Choose another run.")
-    own_budget = runs.definition_of(session, root).budget.over(default_budget)
+    own_budget = merge_budgets(runs.definition_of(session, root).budget, default_budget)
     recording = recording_of(session, root).model_copy(
         update={
             "run_id": root.id,

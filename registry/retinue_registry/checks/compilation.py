@@ -11,7 +11,7 @@ from retinue_registry.common.durations import format_duration
 from retinue_registry.common.errors import CompilationError, Finding, did_you_mean
 from retinue_registry.common.limits import LONGEST_WAIT, SHORTEST_WAIT
 from retinue_registry.common.names import shown_tool_name, tool_name_for
-from retinue_registry.definitions.agents import AgentDefinition, AgentGraphOptions, SubAgentCallMode
+from retinue_registry.definitions.agents import AgentDefinition, AgentGraphOptions, SubAgentCallMode, wait_limits
 from retinue_registry.definitions.flows import Definition, FlowDefinition, typed_steps
 from retinue_registry.definitions.steps import ToolStep, walk_steps
 from retinue_registry.sources import CODE, invalid_pin
@@ -115,7 +115,7 @@ class Compiler:
             inherited = getattr(definition.sub_agents, field) is None
             return f"{field} ({format_duration(value)}{', from the installation' if inherited else ''})"
 
-        deadline, timeout = self.graph.wait_limits(definition.sub_agents)
+        deadline, timeout = wait_limits(self.graph, definition.sub_agents)
         problems = {
             field: f"{describe(field, value)} must be from 1ms to 4,294,967,294ms, which is about 49.7 days."
             for field, value in [("child_deadline", deadline), ("wait_timeout", timeout)]

@@ -9,6 +9,7 @@ from retinue_registry.checks.compilation import Compiler
 from retinue_registry.checks.cycles import find_cycles
 from retinue_registry.common.durations import format_duration
 from retinue_registry.common.errors import Finding, RetinueError
+from retinue_registry.definitions.agents import wait_limits
 from retinue_registry.definitions.flows import Definition
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.sources import DATABASE, AgentVersion, Catalog, invalid_pin
@@ -85,7 +86,7 @@ class Validator:
             deadline = next(one.step.timeout for one in caller.walk() if one.path == path.rpartition(".")[0])
             limit = "this step's timeout"
         else:
-            deadline, _ = self.compiler.graph.wait_limits(caller.sub_agents)
+            deadline, _ = wait_limits(self.compiler.graph, caller.sub_agents)
             limit = "the child_deadline"
         timeouts = {
             name: tool.timeout for name in callee.tool_references().values() if (tool := self.compiler.tools.find(name))
@@ -102,7 +103,7 @@ class Validator:
         """Warn if the caller lets callees ask for approval, but waits less than an hour for them."""
         if caller.kind == "flow":
             return
-        _, wait_timeout = self.compiler.graph.wait_limits(caller.sub_agents)
+        _, wait_timeout = wait_limits(self.compiler.graph, caller.sub_agents)
         if caller.sub_agents.approvals == "escalate" and wait_timeout < timedelta(hours=1):
             message = (
                 f"A callee's request is withdrawn at the wait_timeout of {format_duration(wait_timeout)}. "

@@ -43,16 +43,6 @@ class AgentGraphOptions(Budget):
     wait_timeout: Duration | None = None
     """How long a caller waits for a callee. The default is `child_deadline` plus 30 seconds."""
 
-    def wait_limits(self, settings: SubAgentSettings) -> tuple[timedelta, timedelta]:
-        """Return the `child_deadline` and `wait_timeout` of a caller with these settings, with defaults filled in."""
-        fallback = self.wait_timeout
-        if fallback is None:
-            fallback = self.child_deadline + timedelta(seconds=30)
-        return (
-            self.child_deadline if settings.child_deadline is None else settings.child_deadline,
-            fallback if settings.wait_timeout is None else settings.wait_timeout,
-        )
-
 
 class HistoryLimit(Frozen):
     """A limit on how much of a conversation is sent to the model. A plain number is short for `messages`."""
@@ -152,3 +142,14 @@ class AgentDefinition(JsonModel):
             output_schema: Mapping[str, Any] | None = ...,
             output_mode: Literal["auto", "native", "prompted"] = ...,
         ) -> None: ...
+
+
+def wait_limits(graph: AgentGraphOptions, settings: SubAgentSettings) -> tuple[timedelta, timedelta]:
+    """Return the `child_deadline` and `wait_timeout` of a caller with these settings, with defaults filled in."""
+    fallback = graph.wait_timeout
+    if fallback is None:
+        fallback = graph.child_deadline + timedelta(seconds=30)
+    return (
+        graph.child_deadline if settings.child_deadline is None else settings.child_deadline,
+        fallback if settings.wait_timeout is None else settings.wait_timeout,
+    )

@@ -24,17 +24,6 @@ class Budget(Frozen):
     max_cost: Number[Annotated[float, Field(ge=0)]] | None = None
     max_duration: Duration | None = None
 
-    def over(self, base: "Budget") -> "Budget":
-        """Return a complete budget that has this budget's fields where they are set, and `base`'s fields elsewhere."""
-        return Budget(
-            **{name: getattr(self if name in self.model_fields_set else base, name) for name in Budget.model_fields}
-        )
-
-    def limits_above(self, ceiling: "Budget") -> list[str]:
-        """Return the names of the limits for which this budget allows more than `ceiling` does."""
-        limits = [(name, getattr(self, name), getattr(ceiling, name)) for name in Budget.model_fields]
-        return [name for name, own, most in limits if most is not None and (own is None or own > most)]
-
     # An unset field is inherited and a set field is not, so storing and comparing must preserve which fields are set.
     @model_serializer(mode="wrap")
     def _serialize_set_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -54,3 +43,16 @@ def parse_limits(**given: str | None) -> dict[str, str | None]:
     return {
         name: None if text.lower() in ("none", "null") else text for name, text in given.items() if text is not None
     }
+
+
+def merge_budgets(budget: Budget, base: Budget) -> Budget:
+    """Return a complete budget that has this budget's fields where they are set, and `base`'s fields elsewhere."""
+    return Budget(
+        **{name: getattr(budget if name in budget.model_fields_set else base, name) for name in Budget.model_fields}
+    )
+
+
+def limits_above(budget: Budget, ceiling: Budget) -> list[str]:
+    """Return the names of the limits for which this budget allows more than `ceiling` does."""
+    limits = [(name, getattr(budget, name), getattr(ceiling, name)) for name in Budget.model_fields]
+    return [name for name, own, most in limits if most is not None and (own is None or own > most)]

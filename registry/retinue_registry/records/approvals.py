@@ -111,11 +111,6 @@ class Approval(Record):
         """The agent that asks, as `name@version`."""
         return versioned_name(self.agent, self.version)
 
-    @property
-    def step_key(self) -> str | None:
-        """The step with its index, such as `pay[3]`."""
-        return step_key_of(self)
-
 
 def step_key_of(approval: Approval) -> str | None:
     """Return the name of the step that asks, with its item's index, such as `pay[3]`."""

@@ -177,11 +177,6 @@ class Step(Record):
             return f"round {self.total:,}"
         return f"took {self.case.removeprefix('cases.')}" if self.case else until
 
-    @property
-    def finished_items(self) -> int:
-        """How many of a `for_each`'s items have finished, with those that are omitted."""
-        return count_finished_items(self)
-
 
 def count_finished_items(loop: Step) -> int:
     """Return how many of a `for_each`'s items have finished, including the items left out of `steps`."""

@@ -11,7 +11,7 @@ from sqlmodel import Session
 from retinue_registry.common.errors import Finding
 from retinue_registry.definitions.flows import Definition
 from retinue_registry.definitions.references import CallableAgentReference
-from retinue_registry.sources import DATABASE, DATABASE_PRIORITY, AgentVersion, Catalog, Layer, Listing
+from retinue_registry.sources import DATABASE, DATABASE_PRIORITY, AgentVersion, Catalog, Layer, Listing, source_in_words
 from retinue_registry.store import schedules, versions
 from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import ScheduleRow
@@ -92,7 +92,7 @@ class Draft:
                 if callee.source == DATABASE:
                     callees[path] = CallableAgentReference(name=callee.name, version=callee.version)
                 else:
-                    message = f"'{callee.name}' was not pinned, because it comes from {callee.origin}."
+                    message = f"'{callee.name}' was not pinned, because it comes from {source_in_words(callee)}."
                     warnings.append(Finding("not_pinned", message, path, name))
             self.stage(definition.with_references(callees))
         return warnings

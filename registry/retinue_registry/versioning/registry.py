@@ -7,7 +7,7 @@ from retinue_registry.checks.compilation import Compiler
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.field_errors import parse
 from retinue_registry.definitions.references import CallableAgentReference, split_label
-from retinue_registry.sources import AgentVersion, Catalog, ForgivingLayer, Layer
+from retinue_registry.sources import AgentVersion, Catalog, ForgivingLayer, Layer, kind_in_words
 from retinue_registry.store import versions
 from retinue_registry.store.releases import labels
 from retinue_registry.store.sql.database import Database
@@ -49,5 +49,5 @@ class Registry:
         wanted = name if version is None else {"name": name, "version": version}
         found = await self.catalog_under(held).resolve(parse(CallableAgentReference, wanted))
         if (actual := found.definition.kind) != kind:
-            raise RetinueError("wrong_kind", f"'{found.name}' is {found.kind_in_words}. Look under `{actual}s`.")
+            raise RetinueError("wrong_kind", f"'{found.name}' is {kind_in_words(found)}. Look under `{actual}s`.")
         return found

@@ -11,7 +11,7 @@ from retinue_registry.definitions.flows import Definition
 from retinue_registry.definitions.schedules import ScheduleDefinition
 from retinue_registry.files.loading import LoadedDefinition
 from retinue_registry.files.rendering import unified_diff
-from retinue_registry.sources import DATABASE, AgentVersion
+from retinue_registry.sources import DATABASE, AgentVersion, kind_in_words, source_in_words
 from retinue_registry.versioning.call_graph import CallGraph
 from retinue_registry.versioning.drafts import Draft
 
@@ -56,7 +56,7 @@ async def plan_save(
         if (owner := await validator.catalog.current(name)) and owner.source != DATABASE:
             errors.append(item.locate(read_only_finding(owner)))
         elif owner and owner.definition.kind != item.definition.kind:
-            message = f"'{name}' is {owner.kind_in_words} already. Use another name, or delete that first."
+            message = f"'{name}' is {kind_in_words(owner)} already. Use another name, or delete that first."
             errors.append(item.locate(Finding("wrong_kind", message, "name", name)))
         draft.stage(item.definition)
 
@@ -147,5 +147,5 @@ def with_rollout_warnings(saved: Sequence[SavedAgent], draft: Draft) -> list[Sav
 
 
 def read_only_finding(owner: AgentVersion) -> Finding:
-    message = f"'{owner.name}' comes from {owner.origin}. Change it there, or use another name."
+    message = f"'{owner.name}' comes from {source_in_words(owner)}. Change it there, or use another name."
     return Finding("agent_read_only", message, "name", owner.name)

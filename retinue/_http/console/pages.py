@@ -24,6 +24,7 @@ from retinue_registry.records.approvals import step_key_of
 from retinue_registry.records.links import DOT_SEGMENTS
 from retinue_registry.records.runs import count_finished_items
 from retinue_registry.records.usage import top_spender
+from retinue_registry.sources import kind_in_words, source_in_words
 
 _LONGEST_SHOWN = 20_000
 
@@ -130,6 +131,8 @@ _TEMPLATES.filters |= {
     "dollars": _dollars,
     "ago": _ago,
     "step_key": step_key_of,
+    "kind_in_words": kind_in_words,
+    "source_in_words": source_in_words,
     "finished_items": count_finished_items,
     "top_spender": top_spender,
     "count": "{:,}".format,

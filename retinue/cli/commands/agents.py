@@ -11,7 +11,7 @@ from retinue.cli.terminal.output import Limit, Output, one_line, plain, table
 from retinue.cli.terminal.views import diff_view, local_time
 from retinue_registry.definitions.references import split_reference
 from retinue_registry.records.base import build_request
-from retinue_registry.sources import AgentVersion
+from retinue_registry.sources import AgentVersion, source_in_words
 
 if TYPE_CHECKING:
     from retinue_registry.versioning.agents import Agents
@@ -60,7 +60,7 @@ def commands_for(kind: str) -> typer.Typer:
         agent = await of_kind().get(name)
         output.result(
             _as_json(agent),
-            plain(f"# {agent}, from {agent.origin}", "dim"),
+            plain(f"# {agent}, from {source_in_words(agent)}", "dim"),
             to_yaml(agent.definition).removesuffix("\n"),
         )
 

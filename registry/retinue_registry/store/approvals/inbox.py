@@ -1,21 +1,17 @@
 """Queries that list, count and show approvals for people."""
 
-from typing import Any, Literal
+from typing import Any
 
 from sqlalchemy import ColumnElement, func, tuple_
 from sqlmodel import Session, col, select
 
 from retinue_registry.common.errors import Remedy, RetinueError
-from retinue_registry.common.names import Tenant
-from retinue_registry.records.approvals import Approval, ApprovalStatus
-from retinue_registry.records.base import Record
+from retinue_registry.records.approvals import Approval, ApprovalFilter, ApprovalOrder
 from retinue_registry.records.links import Links
 from retinue_registry.store.approvals import expiry
 from retinue_registry.store.sql import digests
 from retinue_registry.store.sql.tables import ApprovalRow, RunRow, TreeRow
 from retinue_registry.store.tree import views
-
-Sort = Literal["newest", "expiry"]
 
 _ID, _CREATED_AT, _EXPIRES_AT = col(ApprovalRow.id), col(ApprovalRow.created_at), col(ApprovalRow.expires_at)
 _ORDERS: dict[str, list[Any]] = {"newest": [_CREATED_AT.desc(), _ID.desc()], "expiry": [_EXPIRES_AT.nulls_last(), _ID]}
@@ -24,20 +20,6 @@ _WITH_RUN = (
     .join(RunRow, col(RunRow.id) == ApprovalRow.run_id)
     .join(TreeRow, col(TreeRow.root_id) == ApprovalRow.root_id)
 )
-
-
-class Filter(Record):
-    """The conditions that listed approvals must meet. A field that is `None` matches every approval."""
-
-    status: ApprovalStatus | None
-    run_id: str | None
-    """The id of the run that asked. A root's id matches the approvals of its whole tree."""
-    agent: str | None
-    step: str | None
-    approvers: str | None
-    tenant: Tenant | None
-    groups: tuple[str, ...] | None
-    """A person's groups. If they are set, only the approvals that a member of these groups may decide match."""
 
 
 def require(session: Session, approval_id: str) -> ApprovalRow:
@@ -53,7 +35,9 @@ def get(session: Session, approval_id: str, links: Links) -> Approval:
     return view(row, session.get_one(RunRow, row.run_id), session.get_one(TreeRow, row.root_id), links)
 
 
-def page(session: Session, wanted: Filter, sort: Sort, after: str | None, limit: int, links: Links) -> list[Approval]:
+def page(
+    session: Session, wanted: ApprovalFilter, sort: ApprovalOrder, after: str | None, limit: int, links: Links
+) -> list[Approval]:
     """Return one page of the approvals that match the filter, starting after the approval with the id `after`."""
     query = _apply_filter(session, _WITH_RUN, wanted).order_by(*_ORDERS[sort]).limit(limit)
     if after is not None:
@@ -61,14 +45,14 @@ def page(session: Session, wanted: Filter, sort: Sort, after: str | None, limit:
     return [view(row, run, tree, links) for row, run, tree in session.exec(query)]
 
 
-def count(session: Session, wanted: Filter) -> int:
+def count(session: Session, wanted: ApprovalFilter) -> int:
     query = select(func.count()).select_from(ApprovalRow)
     if wanted.agent is not None:
         query = query.join(RunRow, col(RunRow.id) == ApprovalRow.run_id)
     return int(session.exec(_apply_filter(session, query, wanted)).one())
 
 
-def _apply_filter(session: Session, query: Any, wanted: Filter) -> Any:
+def _apply_filter(session: Session, query: Any, wanted: ApprovalFilter) -> Any:
     """Return the query with the filter's conditions added."""
     if wanted.status is not None:
         query = query.where(expiry.has_status(wanted.status))

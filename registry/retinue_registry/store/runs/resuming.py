@@ -9,7 +9,7 @@ from sqlmodel import Session
 
 from retinue_registry.common.errors import Remedy, RetinueError
 from retinue_registry.common.names import CHILD_ID_SEPARATOR
-from retinue_registry.definitions.budget import Budget
+from retinue_registry.definitions.budget import Budget, merge_budgets
 from retinue_registry.records.runs import RunStatus
 from retinue_registry.sources import AgentVersion
 from retinue_registry.store.approvals import audit
@@ -70,7 +70,9 @@ def create(session: Session, old: run_state.RunState, changes: Changes, actor: s
     same = runs.NewRoot.from_run(session, run, tree, actor)
     first_id, _, count = run.id.rpartition(_SUFFIX)
     new_id = f"{first_id}{_SUFFIX}{int(count) + 1}" if tree.resumed_from else f"{run.id}{_SUFFIX}1"
-    budget = changes.budget.over(changes.flow.definition.budget.over(tree.budget) if changes.flow else tree.budget)
+    budget = merge_budgets(
+        changes.budget, merge_budgets(changes.flow.definition.budget, tree.budget) if changes.flow else tree.budget
+    )
     scopes.check_budget(budget, tree.budget)
     new = runs.create_root(
         session,

@@ -16,7 +16,7 @@ from sqlmodel import Session, col
 
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.names import EACH
-from retinue_registry.definitions.budget import Budget
+from retinue_registry.definitions.budget import Budget, limits_above
 from retinue_registry.store.sql import digests
 from retinue_registry.store.sql.tables import (
     CatalogRow,
@@ -90,7 +90,7 @@ def check_owner(tenant: str | None, user: str | None) -> None:
 
 def check_budget(budget: Budget, ceiling: Budget) -> None:
     """Raise `forbidden` if a caller with a tenant scope asks for any limit above the ceiling."""
-    if current() and (raised := budget.limits_above(ceiling)):
+    if current() and (raised := limits_above(budget, ceiling)):
         most = ", ".join(f"{name} {value}" for name, value in ceiling.model_dump(mode="json").items() if name in raised)
         raise RetinueError("forbidden", f"You can lower a budget, but not raise it. Ask for at most {most}.")
 
