@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/retinue demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 -m 'not slow'
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not slow'
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 -m slow

@@ -30,10 +30,25 @@ shortcuts.apply()
 
 # Temporal's server collects garbage far more often than a short-lived one needs to.
 os.environ.setdefault("GOGC", "400")
+os.environ.setdefault("GOMAXPROCS", "1")  # Each test process has a server, so more threads would only spin.
 
 
 def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="Use a throwaway PostgreSQL server in place of SQLite.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the quick tests that share a costly start-up in one process, so that the start-up is paid for once."""
+    for item in items:
+        if item.get_closest_marker("slow"):
+            continue
+        if "cli" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cli"))
+        elif "anthropic" in item.name:
+            item.add_marker(pytest.mark.xdist_group("anthropic"))
+        elif item.nodeid.startswith("examples/"):
+            item.add_marker(pytest.mark.xdist_group("examples"))
 
 
 @pytest.fixture(scope="session")

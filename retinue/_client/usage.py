@@ -4,6 +4,7 @@ import builtins
 
 from retinue._engine.engine import Engine
 from retinue._operations.usage import delete_quotas, set_quota
+from retinue_registry.common.field_errors import parse_input
 from retinue_registry.common.limits import FILTER_CHARACTERS, check_length, check_page_size
 from retinue_registry.records.approvals import Actor
 from retinue_registry.records.base import build_request
@@ -38,7 +39,7 @@ class Quotas:
         It replaces any quota for that period.
         """
         limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
-        request = build_request(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
+        request = parse_input(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})
         return await set_quota(self._engine, request, by)
 
     async def list(

@@ -39,7 +39,7 @@ def ask(app):
         root = await installation.plan_root(run_id, wire.RunRequest(name=agent, input="go"), "unused", "test")
         tool, text = installation.tools.require("pay"), args if isinstance(args, str) else json.dumps(args)
         call = wire.ToolCall(key=run_id, name=tool.name, args=text, timeout=tool.timeout)
-        request = requesting.build_request(installation, call, tool, text)
+        request = requesting.approval_request(installation, call, tool, text)
 
         def store(session):
             state = run_state.lock(session, runs.create_root(session, root).id)

@@ -33,6 +33,7 @@ async def start(world, app):
     async with app, app.worker():
         handle = await app.start("a", "go")
         await handle.result(until="paused")
+        await world.until_idle(handle)
     return world.app.runs.get(handle.id)
 
 
@@ -71,6 +72,7 @@ async def test_an_edit_is_kept_when_the_call_asks_again_and_its_rule_does_not_co
     for amount in (1000, 2000):
         async with deployment(world, refunds, amount) as app, app.worker():
             [again] = await world.pending(handle)
+            await world.until_idle(handle)
         assert (again.args, refunds) == ({"order": "B", "amount": amount}, [])
         await world.app.approvals.approve(again.id)
     async with deployment(world, refunds, 2000) as app, app.worker():

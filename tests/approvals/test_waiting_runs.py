@@ -43,12 +43,7 @@ async def test_a_waiting_run_has_no_activity_and_no_timer_but_its_expiry(world, 
     await payer(expires=None)
     handle = await world.start("payer")
     [approval] = await world.pending(handle)
-
-    async def is_idle():
-        description = (await (await world.workflow(handle)).describe()).raw_description
-        return not description.pending_activities and not description.HasField("pending_workflow_task")
-
-    await eventually(is_idle)
+    await world.until_idle(handle)
     [history] = await world.histories(handle)
     assert approval.expires_at is None
     assert not any(event.HasField("timer_started_event_attributes") for event in history.events)

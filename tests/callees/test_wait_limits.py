@@ -15,7 +15,6 @@ from retinue import AgentDefinition, AgentGraphOptions, ToolContext
 from retinue_activities import wire
 from retinue_registry.common.system import now
 from tests.runs.direct import stopped_by
-from tests.runs.workflow_state import wait_until_idle
 from tests.support.provider import hang
 from tests.support.scripts import heard
 from tests.support.waiting import eventually
@@ -232,7 +231,7 @@ async def test_the_deadline_counts_downtime(make_world, mode, clock):
     async with world.worker():
         handle = await world.start("caller")
         await eventually(lambda: world.provider.requests_to("callee"))
-        await wait_until_idle(world, handle)
+        await world.until_idle(handle)
     clock.advance(minutes=10)
     async with world.app.worker():
         await assert_deadline_honoured(world, await handle.result())
@@ -247,7 +246,7 @@ async def test_the_cutoff_counts_downtime(make_world):
         handles = await start_in_both_modes(world, "callee", child_deadline="3s", wait_timeout="3500ms")
         await eventually(lambda: len(world.provider.requests_to("callee")) == len(handles))
         for handle in handles:
-            await wait_until_idle(world, handle)
+            await world.until_idle(handle)
     for handle in handles:
         await world.closed_as((await handle.show()).children[0])
     async with world.app.worker():

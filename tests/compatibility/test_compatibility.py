@@ -15,6 +15,7 @@ from tests.compatibility import scenes_0_2 as scenes
 from tests.compatibility.record import RECORDINGS
 from tests.compatibility.surface import surface
 
+REMOVED = {"retinue.Run.version_label"}
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
@@ -65,50 +66,42 @@ def keys_by_schema(lines):
     return keys
 
 
-def broken_promises(promised, offered, changelog):
-    """Return what a program written against `promised` would miss. A name may go if the changelog has it as code."""
-    announced = set(re.findall(r"`([^`\n]+)`", changelog))
+def broken_promises(promised, offered):
+    """Return what a program that was written against `promised` would miss in `offered`."""
     # A `**options` parameter has no name that a caller writes. Its keywords are listed one by one.
     promised = {line for line in promised if not re.search(r"\((options|selection)\) position", line)}
     relaxed = {line.replace(", optional", ", required") for line in offered}
-    missing = [line for line in promised - offered - relaxed if not line.startswith("HTTP ")]
-    newly_required = [
+    broken = [line for line in promised - offered - relaxed if not line.startswith("HTTP ")]
+    broken += [
         line for line in offered - promised if line.endswith(", required") and line.partition("(")[0] in promised
     ]
-    broken = [line for line in missing + newly_required if not _is_announced(line, announced)]
-    # A schema's name is no promise, so any schema that has all its keys will do.
-    schemas = keys_by_schema(offered).values()
+    # A schema's name is no promise, so a schema that is gone may have been renamed to any that has all its keys.
+    schemas = keys_by_schema(offered)
     for schema, keys in keys_by_schema(promised).items():
-        if not any(keys - announced <= current for current in schemas):
+        if not any(keys <= current for current in ([schemas[schema]] if schema in schemas else schemas.values())):
             broken.append(schema)
     return sorted(broken)
-
-
-def _is_announced(line, announced):
-    """Return whether the changelog has the line's name, as in `Run.old`, `app.f(a)`, `retinue run --old` or a route."""
-    name = re.sub(r" (keyword|position|is async|=).*", "", line)
-    return not announced.isdisjoint({name, name.partition("(")[0], name.partition("(")[0].removeprefix("retinue.")})
 
 
 # Release 0.1.0's list is not read, because it also has internal names that its manual never showed.
 @pytest.mark.parametrize("release", sorted(folder.name for folder in RECORDINGS.iterdir() if folder.name != "0.1.0"))
 def test_everything_that_its_manual_showed_is_still_there_and_needs_nothing_more(release):
     promised = set((RECORDINGS / release / "surface.txt").read_text().splitlines())
-    later_changes = re.split(rf"(?m)^## {re.escape(release)}\b", CHANGELOG.read_text())[0]
-    assert broken_promises(promised, set(surface()), later_changes) == []
+    assert broken_promises(promised - REMOVED, set(surface())) == []
+
+
+def test_the_changelog_has_each_name_that_was_removed():
+    assert [name for name in REMOVED if f"`{name.removeprefix('retinue.')}`" not in CHANGELOG.read_text()] == []
 
 
 @pytest.mark.parametrize(
-    ("promised", "offered", "changelog", "broken"),
+    ("promised", "offered", "broken"),
     [
-        (["retinue.Run.old"], [], "", ["retinue.Run.old"]),
-        (["retinue.Run.old"], [], "`Run` has lost `old`.", ["retinue.Run.old"]),
-        (["app.f", "app.f(a) keyword, optional"], [], "`app.f` is gone.", []),
-        (["retinue run --old"], [], "`retinue run --old` is gone.", []),
-        (["app.f"], ["app.f", "app.f(a) keyword, required"], "", ["app.f(a) keyword, required"]),
-        (["HTTP Old.a", "HTTP Old.b"], ["HTTP New.a", "HTTP New.b"], "", []),
-        (["HTTP Old.a", "HTTP Old.b"], ["HTTP Old.a", "HTTP Other.b"], "", ["HTTP Old"]),
+        (["retinue.Run.old"], [], ["retinue.Run.old"]),
+        (["app.f"], ["app.f", "app.f(a) keyword, required"], ["app.f(a) keyword, required"]),
+        (["HTTP Old.a", "HTTP Old.b"], ["HTTP New.a", "HTTP New.b"], []),
+        (["HTTP Old.a", "HTTP Old.b"], ["HTTP Old.a", "HTTP Other.a", "HTTP Other.b"], ["HTTP Old"]),
     ],
 )
-def test_a_name_may_go_only_if_the_changelog_names_it(promised, offered, changelog, broken):
-    assert broken_promises(set(promised), set(offered), changelog) == broken
+def test_a_missing_name_or_key_and_a_new_required_argument_are_found(promised, offered, broken):
+    assert broken_promises(set(promised), set(offered)) == broken

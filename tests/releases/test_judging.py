@@ -221,3 +221,8 @@ async def test_a_plan_that_makes_no_sense_starts_nothing(app):
     await refused("unknown_label", app.rollouts.start("nope", percent=5))
     await refused("unknown_rollout", app.rollouts.stop("next"))
     assert await app.rollouts.list() == []
+
+
+async def test_none_is_not_taken_for_the_default_hold_or_period(app):
+    await refused("invalid_input", app.rollouts.start("next", steps=[100], hold=None))
+    await refused("invalid_input", app.quotas.set(tenant="acme", per=None, max_runs=1))

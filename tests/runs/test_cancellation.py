@@ -18,7 +18,6 @@ from retinue_activities import wire
 from retinue_registry.store.runs import runs
 from retinue_workflows import supervisor
 from retinue_workflows.workflows import WORKFLOWS
-from tests.runs.workflow_state import wait_until_idle
 from tests.support.provider import fail, hang
 from tests.support.scripts import heard, start
 from tests.support.sources import Source
@@ -222,7 +221,7 @@ async def test_a_cancel_that_arrives_together_with_a_childs_result_is_not_lost(m
         handle = await world.start("caller")
         await eventually(lambda: has_event(world, handle, "child_workflow_execution_started"))
         await eventually(lambda: len(world.provider.requests) == {"tool": 1, "background": 2}[mode])
-        await wait_until_idle(world, handle)
+        await world.until_idle(handle)
     turns = len(world.provider.requests)
 
     elsewhere = Retinue(**world.settings | {"task_queue": f"{world.settings['task_queue']}-children"})

@@ -7,7 +7,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from retinue import AgentDefinition, Retinue
 from retinue.testing import ScriptedModel, call
-from tests.runs.workflow_state import wait_until_idle
 from tests.support.provider import INPUT_TOKENS, TOKENS, hang
 from tests.support.scripts import report
 from tests.support.waiting import eventually
@@ -45,7 +44,7 @@ async def test_a_tree_is_one_trace_and_replay_on_another_worker_duplicates_nothi
     async with world.worker():
         handle = await world.start("top")
         [approval] = await world.pending(handle)
-        await wait_until_idle(world, world.app.runs.get(approval.run_id))
+        await world.until_idle(world.app.runs.get(approval.run_id))
     await world.app.approvals.approve(approval.id)
     async with world.worker():
         await handle.result()

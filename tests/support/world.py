@@ -9,10 +9,11 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
-from temporalio.worker import Replayer
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from retinue import AgentDefinition, FlowDefinition, Retinue, RetinuePlugin
+from retinue import AgentDefinition, FlowDefinition, Retinue
 from retinue.testing import call
+from retinue_workflows.workflows import WORKFLOWS
 from tests.support.scripts import delegation, report
 from tests.support.waiting import eventually
 
@@ -122,6 +123,15 @@ class World:
     async def workflow(self, run):
         return (await self.app._engine.client()).get_workflow_handle(run.id)
 
+    async def until_idle(self, run):
+        """Wait until the run's workflow has no task. A task that a stopping worker drops is repeated after 10 s."""
+
+        async def check():
+            described = (await (await self.workflow(run)).describe()).raw_description
+            return not (described.HasField("pending_workflow_task") or described.pending_activities)
+
+        await eventually(check)
+
     async def closed_as(self, run):
         async def check():
             status = (await (await self.workflow(run)).describe()).status
@@ -152,8 +162,8 @@ class World:
                     assert not event.workflow_task_failed_event_attributes.failure.stack_trace, event
         if histories:
             replayer = Replayer(
-                workflows=[],
-                plugins=[RetinuePlugin()],
+                workflows=WORKFLOWS,
+                workflow_runner=UnsandboxedWorkflowRunner(),  # As in a worker that has only Retinue's workflows.
                 data_converter=self.app.data_converter(self.data_converter),
                 build_id="replay",
             )

@@ -30,7 +30,7 @@ async def ask(
     is an earlier approval of the same call, which is marked as superseded.
     """
     authorizers = installation.tools.decision_authorizers
-    request = build_request(installation, call, tool, args)
+    request = approval_request(installation, call, tool, args)
 
     def prepare(session: Session) -> tuple[ApprovalRow, Approval, list[RuleRow]]:
         state = current_run.read(session)
@@ -55,7 +55,7 @@ async def ask(
     return await installation.database.write(record, draft, None)
 
 
-def build_request(installation: Installation, call: wire.ToolCall, tool: Tool, args: str) -> approvals.Request:
+def approval_request(installation: Installation, call: wire.ToolCall, tool: Tool, args: str) -> approvals.Request:
     """Return what an approver is asked about a tool call, with the tool's defaults filled into the arguments."""
     schema = tool.definition.parameters_json_schema
     given = tool.unwrap_arguments(tool.load_arguments(args))

@@ -30,7 +30,8 @@ class Request(Record):
 def build_request(request_class: type[Model], fields: Mapping[str, Any]) -> Model:
     """Build a request from keyword arguments, flags or form fields, or raise `RetinueError`.
 
-    A field whose value is `None` counts as left out, and gets its default.
+    A field whose value is `None` counts as left out, and gets its default. Where `None` could be read as "no limit", as
+    in a quota's period or a rollout's hold, Python methods call `parse_input` instead, which refuses `None`.
     """
     known = request_class.model_fields
     given = {name: value for name, value in fields.items() if value is not None or name not in known}

@@ -11,9 +11,9 @@ from sqlmodel import Session
 from retinue_registry.checks.validation import Validator
 from retinue_registry.common import limits
 from retinue_registry.common.errors import CompilationError, DatabaseUnavailable, Remedy, RetinueError
+from retinue_registry.common.field_errors import parse_input
 from retinue_registry.files.rendering import unified_diff
 from retinue_registry.records.approvals import Actor, as_actor
-from retinue_registry.records.base import build_request
 from retinue_registry.records.releases import Label, RolledBackLabel, Rollout, RolloutPlan, Unit
 from retinue_registry.sources import DATABASE, AgentVersion
 from retinue_registry.store.approvals import audit
@@ -132,7 +132,7 @@ class Rollouts:
         share.
         """
         fields = {"percent": percent, "steps": steps, "by": by, "min_runs": min_runs, "hold": hold}
-        return await start_rollout(self._registry, label, build_request(RolloutPlan, fields), actor)
+        return await start_rollout(self._registry, label, parse_input(RolloutPlan, fields), actor)
 
     async def stop(self, label: str, *, actor: Actor | str | None = None) -> Rollout:
         """Stop the label's rollout. New trees use the current versions, and trees that have the label keep it."""

@@ -65,11 +65,12 @@ def _mark_handled_events(connection: sa.Connection) -> None:
 def _current_hook_name(old_name: str) -> str:
     """Return the name that workers now give the hook which release 0.1.0 called `position:name`.
 
-    Hooks with the same name are numbered from the second on. An app often has several lambdas, so a lambda that is not
-    the first hook is assumed to be numbered. If that is wrong it gets the event twice, but no hook misses the event.
+    Hooks with the same name are numbered from the second on. Lambdas all have one name, and so do partials and callable
+    objects. Such a hook is assumed to be numbered unless it is the first hook, and gets the event twice if that is
+    wrong. Two named functions with the same name cannot be told apart, so the event counts as handled by the first.
     """
     position, _, name = old_name.partition(":")
-    return f"{name} ({int(position) + 1})" if name == "<lambda>" and position != "0" else name
+    return f"{name} ({int(position) + 1})" if name in ("<lambda>", "hook") and position != "0" else name
 
 
 def _add_defaults_to_rules(connection: sa.Connection) -> None:
