@@ -25,9 +25,10 @@ def instructions(schema: Mapping[str, Any]) -> str:
 
 
 def as_json(answer: str, schema: Mapping[str, Any]) -> str:
-    """Return the one JSON value in a model's answer that matches the schema, as JSON text.
+    """Return the one JSON value in a model's answer that matches the schema, as JSON text. Prose is ignored.
 
-    Raises `ValueError` if there is no such value or more than one. The error's message is written for the model.
+    Raises `ValueError`, with a message for the model, if no value matches or the answer is ambiguous. It is ambiguous
+    if two values match, or if it has a different value of the same JSON type as the matching one.
     """
     groups = _candidates(answer, schema)
     texts = [text for group in groups for text in group]
@@ -41,7 +42,8 @@ def as_json(answer: str, schema: Mapping[str, Any]) -> str:
 def _candidates(answer: str, schema: Mapping[str, Any]) -> list[list[str]]:
     """Return the distinct JSON values in an answer, as texts, grouped by JSON type.
 
-    They are grouped because an answer with two objects is ambiguous, even if only one of them matches the schema.
+    They are grouped because an answer with two objects is ambiguous, even if only one of them matches the schema. A
+    copy of `schema` among other text is skipped. Raises `ValueError` if there is no JSON, broken JSON or too much.
     """
     try:
         json_values.loads(answer)

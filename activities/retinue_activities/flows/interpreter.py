@@ -95,7 +95,10 @@ class Interpreter:
         self._installation = installation
 
     def advance(self) -> Outcome | Open:
-        """Move the flow as far as it can go. Return the flow's outcome if it has ended, and otherwise its state."""
+        """Move the flow as far as it can go in this transaction, and collect in `launches` the work to start.
+
+        Return the flow's outcome if it has ended, and otherwise whether it is working or only waiting.
+        """
         run = self._state.run
         caller = StepRows(self._session, run.parent_id).get(run.step_key or "") if run.parent_id else None
         top = ItemPath(caller_identity=caller.identity if caller else "")
@@ -112,7 +115,11 @@ class Interpreter:
         return Outcome(status=RunStatus.COMPLETED, output=result.output, is_json=True)
 
     def _advance_step(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
-        """Start, continue or retry a step until it ends or can go no further, and return its state."""
+        """Start, continue or retry a flow's step until it ends or can go no further for now.
+
+        Return its output, its error, or whether it is working or waiting. `at` has the loop items that enclose the
+        step.
+        """
         while row.status in (StepStatus.WAITING, StepStatus.RUNNING):
             try:
                 if row.status == StepStatus.WAITING:
@@ -167,7 +174,11 @@ class Interpreter:
         return True
 
     def _continue_step(self, step: TypedStep, row: StepRow, at: ItemPath) -> StepState:
-        """Advance a step that has started, in the way of its kind, and return its state."""
+        """Advance a flow's step that has already started, with the logic for its kind (group, loop, sleep and so on).
+
+        Return its output, its error, or whether it is working or waiting. `at` has the loop items that enclose the
+        step.
+        """
         match step:
             case GroupStep():
                 return self._advance_sequence(step.steps, row, at)
@@ -226,7 +237,10 @@ class Interpreter:
         return self._store_output(f"{{{','.join(fields)}}}")
 
     def _advance_for_each(self, step: ForEachStep, row: StepRow, at: ItemPath) -> StepState:
-        """Advance the loop's items. Once all have ended, defer the work of gathering their outputs into a list."""
+        """Advance the items of a `for_each` step, and return its output, its error, or whether it works or waits.
+
+        Once all items have ended, their outputs are gathered after the commit, and a later call returns that list.
+        """
 
         def advance_item(item: StepRow) -> StepState:
             return self._advance_item(step.steps, item, at.inside(item, frees_slot=step.max_waiting > 0))
@@ -247,7 +261,10 @@ class Interpreter:
         return step_state or row.error or Open.WORKING
 
     def _advance_repeat(self, step: RepeatStep, row: StepRow, at: ItemPath) -> StepState:
-        """Advance the current round, and start further rounds until `until` is true or `max` is reached."""
+        """Advance the current round of a `repeat` step, and start more until `until` is true or `max` is reached.
+
+        Return the state of the latest round. Reaching `max` raises `max_rounds_reached`, unless `on_max` is `continue`.
+        """
         while True:
             number = (row.total or 1) - 1
             indexes, row.total = [*at.indexes, number], number + 1
@@ -312,7 +329,10 @@ class Interpreter:
         return Open.WAITING
 
     def _open_row(self, row: StepRow) -> None:
-        """Start a new attempt on the row. After an earlier attempt, let the failed rows under this row run again."""
+        """Mark the row of a step or loop item as running a new attempt, and count the start against the work limit.
+
+        After an earlier attempt, the failed steps nested in this row are reset so that they run again.
+        """
         self.limit.count_start()
         if row.attempts:
             self._steps.reopen_under(row.key, row.not_before)
@@ -332,7 +352,10 @@ class Interpreter:
             row.status, row.error = StepStatus.FAILED.value, result
 
     def _get_or_add_row(self, step: TypedStep, position: int, parent: StepRow | None, at: ItemPath) -> StepRow:
-        """Return the step's row, and add that row if the flow reaches the step for the first time."""
+        """Return the step's row within the loop items `at`, and add the row if the flow gets there for the first time.
+
+        `position`, the step's index among its siblings, is written to the row. `parent` is the enclosing row, if any.
+        """
         row = self._steps.get(key_of(step.name, at.indexes)) or self._steps.add(
             step.name, step.kind, at.indexes, position, parent, at.identity
         )

@@ -74,7 +74,10 @@ class ItemListWork(DeferredWork):
         return values
 
     def _check_max_runs(self, session: Session, total: int) -> None:
-        """Raise `RetinueError` if the unstarted items, out of `total`, need more runs than `max_runs` leaves."""
+        """Raise `max_runs_exceeded` if the unstarted items of a `for_each` need more runs than the budget has left.
+
+        `total` is the length of the loop's list. Only the runs that each item is certain to start are counted.
+        """
         if not (runs_per_item := _count_certain_runs(self.step.steps)):
             return
         tree = current_run.read(session).tree
@@ -96,9 +99,10 @@ class ItemListWork(DeferredWork):
     def _read_outputs(
         self, session: Session, long_texts: texts.Unsaved
     ) -> tuple[Text, list[dict[str, Any]]] | RunError:
-        """Return the items' outputs as one JSON list, and the errors of the items that failed.
+        """Return the outputs of a `for_each`'s items as one JSON list, with `null` for a failed item, and the errors.
 
-        If an item failed and the step is to be retried, return only the most severe error.
+        If an item failed and the step is to be retried, return only the most severe error. A long list is added to
+        `long_texts`, which the caller must save, and a reference to it is returned.
         """
         output, errors, size, worst = io.StringIO(), [], 0, None
         for index, item_output, error in StepRows(session, self.row.run_id).item_results(self.row):

@@ -9,9 +9,10 @@ from retinue_registry.store.tree import run_state
 
 
 def create_resume(session: Session, run_id: str, changes: resuming.Changes, actor: str) -> RunRow:
-    """Insert the run that resumes this root, or return it if it exists.
+    """Insert and return a new run that continues the ended root run `run_id`, or return that run if it exists.
 
-    The steps that had finished when a flow was stopped are recorded first, so that they do not run again.
+    `changes` has the resume's options, and `actor` is who asks for it. A stopped flow's steps whose work had succeeded
+    are first marked as completed, so that they do not run again.
     """
     old = run_state.lock(session, run_id)
     if old.run.kind == "flow" and old.tree.resumed_as is None:

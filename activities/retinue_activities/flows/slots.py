@@ -33,8 +33,9 @@ class ItemSlots:
     """The number of slots that working items hold, and the number that waiting items hold."""
 
     def advance(self, state_if_blocked: Callable[[], Open | None]) -> Open | None:
-        """Advance the items, and return the loop's state. Return `None` when no item is open and none will start.
+        """Continue the items of a `for_each`, and start new ones as far as its `concurrency` allows.
 
+        Return whether the loop is working or only waiting, or `None` when no item is open and none will start.
         `state_if_blocked` is called before each new item starts. It returns `None` if the flow has room for another
         call. Otherwise the item does not start, and counts as being in the state that was returned.
         """
@@ -73,7 +74,11 @@ class ItemSlots:
             waiting += unstarted[0].status == ITEM_WAITING
 
     def _advance_in_slot(self, item: StepRow) -> None:
-        """Advance one item. The item keeps its slot unless it ends, or may wait without a slot."""
+        """Advance one item of a `for_each`, and count it against the loop's `concurrency` if it is still open.
+
+        An item that only waits is not counted if the loop sets `max_waiting`. If the item fails and that must stop the
+        loop, its error is stored in the loop's row.
+        """
         step_state, due_at = self.timers.track(lambda: self.advance_item(item))
         if step_state is Open.WAITING and self.step.max_waiting:
             item.status, item.due_at = ITEM_WAITING, due_at

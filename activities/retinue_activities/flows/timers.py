@@ -34,7 +34,10 @@ class Timers:
         return False
 
     def track(self, work: Callable[[], T]) -> tuple[T, datetime | None]:
-        """Call `work`, and return its result with the earliest future time that `work` passed to `is_due`, if any."""
+        """Call `work`, and return its result with the earliest future time that it waits for, or `None` if none.
+
+        `work` reports such times by calling `is_due`. They also still count toward the flow's one timer.
+        """
         before, self.earliest = self.earliest, None
         result, own = work(), self.earliest
         if before:

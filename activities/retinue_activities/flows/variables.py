@@ -35,11 +35,18 @@ class ItemPath:
 
     @property
     def identity(self) -> str:
-        """The `identity` of the innermost item or round, or else that of the step which started this sub-flow."""
+        """Return the `identity` of the innermost enclosing loop item or round, or else of the sub-flow's calling step.
+
+        An identity is a hash that names a step or an item by its place in the flow and the items' values, not by their
+        indexes. The result is empty at a root flow's top level.
+        """
         return self.items[-1].identity if self.items else self.caller_identity
 
     def inside(self, item: StepRow, *, frees_slot: bool = False) -> "ItemPath":
-        """Return the path of the steps inside `item`, which is an item or a round at the end of this path."""
+        """Return this path of enclosing loops extended by `item`, the row of a `for_each` item or a `repeat` round.
+
+        `frees_slot` says that the item does not count against its loop's `concurrency` while it waits.
+        """
         return ItemPath((*self.items, item), self.caller_identity, self.frees_slot or frees_slot)
 
     def innermost(self, kind: str) -> StepRow:
@@ -56,7 +63,10 @@ class Variables:
         self._located = {located.step.name: located for located in walk_steps(steps)}
 
     def render(self, template: Any, at: ItemPath) -> Any:
-        """Return a JSON value with its expressions evaluated for a step at this path. May raise `ExpressionError`."""
+        """Return the JSON value `template` with its `{{ expressions }}` evaluated. May raise `ExpressionError`.
+
+        `at` has the loop items and rounds that enclose the step, which decide what `item` or `steps.<name>` means.
+        """
         tree, variables, size = self._state.tree, dict[str, Any](steps={}), 0
         for read in templates.reads_of(template):
             text: Text | None = None

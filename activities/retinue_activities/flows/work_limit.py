@@ -19,7 +19,11 @@ class WorkLimit:
         self._starts += 1
 
     def may_start(self) -> bool:
-        """Return whether the advance may start one more step, item or round. The first start is always allowed."""
+        """Return whether this transaction of the flow may start one more step, loop item or round.
+
+        Both the number of starts and the time are limited, but the first start is always allowed. A refusal sets
+        `was_reached`.
+        """
         self._ends_at = self._ends_at or time.monotonic() + _SECONDS_PER_ADVANCE
         is_out_of_time = self._starts > 0 and time.monotonic() > self._ends_at
         self.was_reached |= self._starts >= _STARTS_PER_ADVANCE or is_out_of_time

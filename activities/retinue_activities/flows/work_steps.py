@@ -59,9 +59,10 @@ class WorkAttempt:
         self.row.input = self._store_text(input_text(text, "agent"))
 
     def launch(self, step: WorkStep, tools: ToolRegistry, frees_slot: bool) -> wire.ReadyStep:
-        """Return the work that the workflow is to do for the step. An `ask` also puts its question in the inbox.
+        """Return a description of the child run, tool call or wait for an answer that the workflow is to start.
 
-        `frees_slot` says that the step is in an item which gives up its slot while it waits.
+        An `ask` step also puts its question in the approvals inbox. `frees_slot` says that the step is in a `for_each`
+        item that does not count against the loop's `concurrency` while it waits.
         """
         row, key = self.row, call_key(self.row)
         work: wire.ChildRequest | wire.ToolCall
@@ -93,10 +94,11 @@ class WorkAttempt:
         return wire.ReadyStep(key=key, step=row.key, work=work, not_before=row.not_before, parks=frees_slot)
 
     def waits_for_decision(self, step: WorkStep, tools: ToolRegistry, timers: Timers) -> bool:
-        """Return whether the step has a pending approval or question, for an item that gives up its slot to wait.
+        """Return whether the step is waiting for a person to approve a call or answer a question.
 
-        The workflow holds nothing for such a wait. So this method asks an `ask` step's question, expires an overdue
-        approval, and marks a pending approval so that its decision wakes the item.
+        This is for steps in a `for_each` with `max_waiting`, whose waits the workflow does not track. So this method
+        also asks an `ask` step's question, expires an overdue approval, and marks a pending approval so that its
+        decision wakes the loop's item.
         """
         if isinstance(step, AskStep) and not self.state.run.is_trial:
             self._request_answer(step, self.row.input or "", tools)
@@ -110,7 +112,10 @@ class WorkAttempt:
         return True
 
     def result(self, step: WorkStep) -> Result | None:
-        """Return the output or the error of the step's work, or `None` if the work has not ended."""
+        """Return the output or the error of the step's child run, tool call or question, or `None` if it has not ended.
+
+        This also writes: it links the step's row to its child run, and records that the end or the answer was received.
+        """
         match step:
             case AgentStep() | SubFlowStep():
                 return self._result_of_child()
@@ -191,10 +196,10 @@ class WorkAttempt:
 
 
 def recorded_answer(session: Session, state: RunState, row: StepRow) -> RecordedAnswer:
-    """Return the answer that a trial's recording has for an `ask` or a `wait_for`. If there is none, fail the run.
+    """Return what the `ask` or `wait_for` step `row` received in the recorded run that this run (a trial) replays.
 
-    The answer is looked up by the step's path, because a question or an event's key often quotes what a model wrote,
-    and so differs between runs.
+    If the recording has no answer, raise a failure that stops the run. The answer is looked up by the step's path,
+    because a question or an event's key often quotes what a model wrote, and so differs between runs.
     """
     if found := recorded_calls.answer_to(session, state.tree, state.run.name, state.path_of(row.key)):
         return found

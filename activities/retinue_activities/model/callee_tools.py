@@ -51,7 +51,10 @@ class CalleeTool(BaseModel):
     """The base class of the tools that call agents. A subclass's fields are the tool's arguments."""
 
     def to_call(self, site: CallSite) -> wire.Call:
-        """Convert the arguments into the instruction that the workflow carries out."""
+        """Convert this tool call's arguments into what the workflow is to do, such as call an agent or list tasks.
+
+        `site` has the call's unique key and the agents that the model may call.
+        """
         raise NotImplementedError
 
 
@@ -137,7 +140,7 @@ BACKGROUND_TOOLS: dict[str, type[CalleeTool]] = {
 
 
 def background_instructions(descriptions: Mapping[CallableAgentReference, str]) -> str:
-    """Return the instructions that list a model's callees and explain how to start background tasks."""
+    """Return the instructions that list the agents a model may call, and say how to give them background tasks."""
     listing = "\n".join(
         f"- {callee.name}: {text}" if text else f"- {callee.name}" for callee, text in descriptions.items()
     )

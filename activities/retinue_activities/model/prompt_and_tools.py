@@ -45,7 +45,7 @@ class PromptAndTools:
     _callee_tools: Mapping[str, tuple[type[CalleeTool], tuple[CallableAgentReference, ...]]]
 
     def as_json(self) -> dict[str, Any]:
-        """Return the instructions and tools in the form in which a sent request is stored.
+        """Return the instructions and tool definitions as JSON, to be stored as a record of what the model was sent.
 
         The entry of an MCP server's tool also has the tool's registered name, under the key `mcp`.
         """
@@ -61,9 +61,10 @@ class PromptAndTools:
         return {"instructions": self.instructions, "tools": tools}
 
     def interpret(self, part: ToolCallPart, key: str, store_text: StoreText) -> wire.Call:
-        """Convert a tool call of the model into the instruction that the workflow carries out.
+        """Convert a model's tool call into what the workflow is to do: run a tool, call an agent or manage a task.
 
-        An unknown tool, or invalid arguments for a callee, give a `BadCall`, whose text goes back to the model.
+        `key` is the call's unique id, and `store_text` puts a long text in the database and returns a reference to it.
+        An unknown tool, or invalid arguments for calling an agent, give a `BadCall`, whose text goes back to the model.
         """
         name, args = self._registered_names.get(part.tool_name, part.tool_name), raw_arguments(part)
         if tool := self._tools.get(name):
@@ -120,7 +121,7 @@ async def build_prompt_and_tools(
 
 
 def render_instructions(instructions: str, tree: TreeRow) -> str:
-    """Render the `{{ templates }}` in an agent's instructions with the variables that the tree was started with."""
+    """Render the `{{ templates }}` in an agent's instructions with the variables that the root run started with."""
     if "{{" not in instructions:
         return instructions
     size = len(templates.reads_of(instructions)) * len(as_text(tree.variables))
@@ -128,7 +129,7 @@ def render_instructions(instructions: str, tree: TreeRow) -> str:
 
 
 async def _description(catalog: Catalog, callee: CallableAgentReference) -> str:
-    """Return a callee's description, or an empty string if the source that defines the callee fails."""
+    """Return the description of an agent or flow that the model may call, or "" if loading its definition fails."""
     try:
         return await catalog.description(callee)
     except RetinueError as error:

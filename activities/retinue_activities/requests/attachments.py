@@ -49,7 +49,11 @@ class Attachments:
 
     @classmethod
     def read(cls, session: Session, lineage: str, history: Sequence[ModelMessage], model: Model) -> "Attachments":
-        """Look up the files that the history mentions, among the files that the run's conversation has access to."""
+        """Look up the files whose handles (ids in text) occur in the history's user messages and tool results.
+
+        Only the 200 most recently mentioned handles are looked up, among the files linked to `lineage`, which
+        identifies the run's conversation. The result also has the files that models refused in earlier turns.
+        """
         handles = list(
             dict.fromkeys(handle for message in reversed(history) for handle in _handles_in_message(message)[::-1])
         )
@@ -60,7 +64,10 @@ class Attachments:
 
     @cached_property
     def left_out(self) -> dict[str, str]:
-        """Map the handle of each file whose content is not sent to the reason. The newest files are sent first."""
+        """Map the handle of each mentioned file whose content is not sent to the model to the reason.
+
+        If the request has no room for all files, the most recently mentioned files get the room.
+        """
         room, slots, reasons = _REQUEST_BYTES.get(self.model.system, RUN_FILE_BYTES + 2 * MIB), FILES_AT_ONCE, {}
         for info in reversed(self.mentioned):
             if reason := self._why_unsendable(info) or ((info.size > room or not slots) and "there is no room for it"):
@@ -93,12 +100,16 @@ class Attachments:
             yield replace(self, refused={**self.refused, self._key: own})
 
     def saved_on(self, response: ModelResponse) -> ModelResponse:
-        """Return the response with the refused handles in its metadata, so that later turns leave those files out."""
+        """Return the response with the handles of the files that providers have refused in its metadata.
+
+        Later turns read that metadata, and leave those files out.
+        """
         return with_metadata(response, _METADATA_KEY, self.refused)
 
     def added_to(self, messages: list[ModelMessage], contents: Mapping[str, UserContent]) -> list[ModelMessage]:
         """Return the messages with each file's description and content added to the first message that mentions it.
 
+        `contents` maps a file's handle to its content. A file that is not in `contents` gets only its description.
         Using the first mention keeps the start of the request the same from turn to turn, which prompt caches need.
         """
         notes, result = self.notes, []
@@ -165,7 +176,8 @@ class FileCache:
     def limit_large_requests(self, shown: Sequence[FileInfo]) -> AbstractAsyncContextManager[object]:
         """Return a context manager that limits how many requests with large files are in flight at once.
 
-        A request holds several copies of each file in memory while it is encoded and sent.
+        `shown` has the files that this request sends. If they are small in total, the context manager does nothing. A
+        request holds several copies of each file in memory while it is encoded and sent.
         """
         return self._large_requests if sum(info.size for info in shown) > _LARGE_REQUEST_BYTES else nullcontext()
 

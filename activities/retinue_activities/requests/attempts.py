@@ -47,13 +47,14 @@ class Attempt:
 
     @property
     def is_allowed(self) -> bool:
-        """Return `False` if the attempts of all models were used up before this attempt, and else `True`."""
+        """Return whether this attempt's number is within the total number of attempts that the agent's models get."""
         return self.model_index < len(self.models)
 
     def next_after(self, failure: Failure, fallback: ModelBinding | None) -> "tuple[Attempt, timedelta] | None":
         """Return the attempt to make after this attempt has failed and the pause before it, or `None` to give up.
 
-        `fallback` is the first of `later_models` that this worker can use.
+        The next attempt retries the same model, or goes to `fallback`: the first of the agent's later models that this
+        worker can use, if there is one.
         """
         waits_long = failure.retry_after is not None and failure.retry_after > _LONG_RETRY_AFTER
         can_retry = failure.action is Action.RETRY and not self.is_last_on_model

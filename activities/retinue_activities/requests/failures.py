@@ -121,11 +121,17 @@ class Failure:
 
     @classmethod
     def of(cls, reason: Reason, cause: str) -> "Failure":
-        """Build a failure with the default action for its reason."""
+        """Build the failure of a model request, with the default action (such as a retry) for its reason.
+
+        `cause` says what happened, and is cut short if it is very long.
+        """
         return cls(reason, unicode.well_formed(cause)[:_MAX_CAUSE_LENGTH], _HANDLING[reason][0])
 
     def outcome(self, model: ModelBinding, requests: int = 1) -> Outcome:
-        """Return the `model_error` outcome of a run that ends with this failure, with advice on how to fix it."""
+        """Return the `model_error` outcome of a run that ends with this failure, with advice on how to fix it.
+
+        The message names `model`, and says how many `requests` to that model failed.
+        """
         times = f" {requests} times" if requests > 1 else ""
         message = f"The request to {model} failed{times}: {self.cause.rstrip('.')}. {_HANDLING[self.reason][1]}"
         return Outcome.failed("model_error", message, self.reason.value)

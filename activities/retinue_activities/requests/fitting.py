@@ -35,9 +35,10 @@ _REFUSED = "[Left out, because the model refused it.]"
 
 
 def fit_transcript(history: Sequence[ModelMessage], provider: str) -> list[ModelMessage]:
-    """Return a copy of the history that the provider will accept. `provider` is the model's `system` attribute.
+    """Return a copy of the history that the provider, named as in Pydantic AI's `Model.system`, will accept.
 
-    Empty responses are dropped, and messages that the model refused are replaced with a note.
+    Tool calls get valid ids, names and arguments. Empty responses and refusals are dropped, and the content that the
+    model refused is replaced with a note.
     """
     fitted: list[ModelMessage] = []
     calls: list[ToolCallPart] = []
@@ -59,7 +60,10 @@ def fit_transcript(history: Sequence[ModelMessage], provider: str) -> list[Model
 
 
 def _fit_response(response: ModelResponse, used_ids: set[str]) -> Iterator[ModelResponsePart]:
-    """Yield a response's parts without blank text, and with valid, unique ids and valid names for its calls."""
+    """Yield a response's parts without blank text, and with valid ids, names and arguments for its tool calls.
+
+    `used_ids` has the ids of earlier calls. A call that repeats one gets a new id, and each id is added to the set.
+    """
     for part in response.parts:
         if isinstance(part, ToolCallPart):
             call_id = part.tool_call_id
@@ -73,9 +77,10 @@ def _fit_response(response: ModelResponse, used_ids: set[str]) -> Iterator[Model
 
 
 def _fit_request(request: ModelRequest, calls: list[ToolCallPart], provider: str) -> Iterator[ModelRequestPart]:
-    """Yield a request's parts, giving each tool result the id and name of its call in `calls`.
+    """Yield a request's parts, giving each tool result the id and name of its call in the previous response's `calls`.
 
-    Results are paired with calls by position, because a model may repeat an id. A result that has no call is dropped.
+    Results are paired with calls by position, because a model may repeat an id. A result that has no call is dropped. A
+    blank result gets placeholder text, unless `provider` accepts blank results.
     """
     results = (part for part in request.parts if isinstance(part, ToolReturnPart))
     for call, result in zip(calls, results, strict=False):
@@ -86,9 +91,9 @@ def _fit_request(request: ModelRequest, calls: list[ToolCallPart], provider: str
 
 
 def _without_content(message: ModelMessage) -> ModelMessage:
-    """Return the message with a note in place of each text.
+    """Return the message with each text and tool result replaced by a note that the model refused it.
 
-    Tool calls are kept without their arguments, so that the model still knows which tools ran.
+    Tool calls are kept without their arguments, so that the model still knows which tools ran. Other parts are dropped.
     """
     parts = [
         edited(part, args=None) if isinstance(part, ToolCallPart) else edited(part, content=_REFUSED)

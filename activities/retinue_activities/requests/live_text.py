@@ -35,7 +35,7 @@ class LiveText:
 
     @asynccontextmanager
     async def streaming_from(self, text_so_far: Callable[[], str]) -> AsyncIterator[None]:
-        """Have the writer poll `text_so_far` and write the new text, for the duration of the block."""
+        """While the block runs, poll `text_so_far` for a model's partial reply, and store it for watching clients."""
         self._writer.add(self, text_so_far)
         try:
             yield
@@ -43,7 +43,10 @@ class LiveText:
             self._writer.remove(self)
 
     def update(self, text: str) -> None:
-        """Queue the text for writing if it extends the text so far. Text that was already sent cannot be changed."""
+        """Queue `text`, the model's whole reply so far, to be written to the database for clients that watch the run.
+
+        It is ignored unless it extends the text queued before, because text that clients have received cannot change.
+        """
         if text != self.streamed_text and text.startswith(self.streamed_text):
             self.streamed_text, self.is_written = text, False
 
@@ -84,7 +87,10 @@ class TextWriter:
             pause = max(min_pause, min(_PAUSE_FACTOR * (time.monotonic() - started_at), 2))
 
     async def _write(self, batch: list[LiveText]) -> None:
-        """Write each request's text, and mark which texts were written. The store skips runs that nobody watches."""
+        """Store the partial reply of each streamed request in `batch`, and set `is_written` to whether it was stored.
+
+        The text of a run that no client watches is not stored.
+        """
         so_far = {
             live.run.id: streaming.TextSoFar(live.run.turn, live.run.model_attempts, live.streamed_text)
             for live in batch

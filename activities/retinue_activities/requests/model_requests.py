@@ -43,9 +43,10 @@ class Request:
 
 
 async def send(request: Request, live: LiveText | None) -> ModelResponse:
-    """Send a request and return the complete response. With `live`, the text is also streamed to watching clients.
+    """Send a request to a model and return the complete response.
 
-    Raises `RequestFailed` if the response exceeds the timeout or a size limit, and passes the provider's errors on.
+    If `live` is given and the model and its settings allow streaming, the text also goes to clients that watch the run
+    as it arrives. Raises `RequestFailed` on a timeout or a size limit, and passes the provider's errors on.
     """
     timeout, limits = request.settings.timeout or MODEL_TIMEOUT, ReplyLimits()
     try:

@@ -38,9 +38,9 @@ class ReplyLimits:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Apply the limits to every HTTP response that a provider's SDK receives inside the block.
+        """Apply the limits on a reply's size and tool calls to each HTTP response that an SDK receives in the block.
 
-        An exceeded limit always raises `RequestFailed`, even if the SDK has wrapped that error in one of its own.
+        An exceeded limit always raises `RequestFailed`, even if the provider's SDK has wrapped that error in its own.
         """
         try:
             with provider_responses.observed_by(lambda one: limit_messages(one, self._too_large, self._check_message)):
@@ -51,14 +51,17 @@ class ReplyLimits:
             raise
 
     def check_event(self, event: ModelResponseStreamEvent) -> None:
-        """Add one event of a streamed reply to the totals, and check them against the limits."""
+        """Count a streamed reply's event. Raise `RequestFailed` if the reply is too large or has too many calls."""
         if isinstance(event, PartStartEvent):
             self._start_part(event.index, event.part)
         elif isinstance(event, PartDeltaEvent):
             self._grow(event.index, _size_of(event.delta))
 
     def check_reply(self, response: ModelResponse) -> None:
-        """Check a complete response against the limits, counting from zero."""
+        """Raise `RequestFailed` if a complete response is too large or has too many tool calls.
+
+        What was counted while the response was streamed is discarded first.
+        """
         self._sizes, self._size, self._calls = Counter(), 0, set()
         for index, part in enumerate(response.parts):
             self._start_part(index, part)
@@ -77,7 +80,10 @@ class ReplyLimits:
             raise self._too_large(f"the reply's text and arguments were larger than the limit of {limit}")
 
     def _check_message(self, message: bytes) -> None:
-        """Check the raw bytes of a body or a server-sent event, before the SDK parses them."""
+        """Raise `RequestFailed` if a raw HTTP body or server-sent event has too many tool calls or JSON values.
+
+        This runs before the provider's SDK parses the bytes.
+        """
         self._check_calls(max(map(message.count, _CALL_MARKERS)))
         if _has_too_many_values(message):
             raise self._too_large(f"a message held more than the limit of {_MAX_VALUES:,} JSON values")
@@ -91,7 +97,7 @@ class ReplyLimits:
         return self._limit_error(Reason.TOO_LARGE, cause)
 
     def _limit_error(self, reason: Reason, cause: str) -> RequestFailed:
-        """Return the error to raise for an exceeded limit, and remember the failure for `enforced`."""
+        """Return the error to raise for an exceeded limit, and keep its failure in case an SDK wraps the error."""
         self._failure = Failure.of(reason, cause)
         return RequestFailed(self._failure)
 

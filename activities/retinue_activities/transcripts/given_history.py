@@ -15,12 +15,12 @@ _OPENING = SentMessage(role="user", text="(The conversation begins.)")
 
 
 def bodies(history: Sequence[EarlierMessage]) -> list[messages.Body]:
-    """Convert a caller's history into message bodies that can be stored."""
+    """Convert the earlier messages that a caller passes when it starts a run into JSON for the run's transcript."""
     return list(map(transcript.serialize, _as_messages(history)))
 
 
 def is_stored(session: Session, run_id: str, history: Sequence[EarlierMessage]) -> bool:
-    """Return whether the run was started with exactly this history."""
+    """Return whether the earlier messages that were stored when the run was started are the same as `history`."""
     given = _as_messages(history)
     *stored, following = [transcript.find(session, messages.copy_id(run_id, at + 1)) for at in range(len(given) + 1)]
     return following is None and transcript.entries(filter(None, stored)) == transcript.entries(given)

@@ -53,9 +53,10 @@ class History:
 
 
 def catch_up(session: Session, known: History, run_id: str, head: str | None, limit: HistoryLimit | None) -> History:
-    """Return a run's history up to the message `head`, loading only the messages that `known` lacks.
+    """Return a run's messages up to the message with the id `head`, reading only those that the cached `known` lacks.
 
-    Messages are loaded from newest to oldest, until they reach `known` or exceed the limit.
+    Messages are read from newest to oldest, until they reach `known` or exceed `limit`. The result can still exceed the
+    limit, so the caller must trim it.
     """
     newer: list[ModelMessage] = []
     unread, count = head, _FIRST_PAGE
@@ -69,9 +70,10 @@ def catch_up(session: Session, known: History, run_id: str, head: str | None, li
 
 
 def _with_question(session: Session, run_id: str, latest: Sequence[ModelMessage]) -> Sequence[ModelMessage] | None:
-    """Return the latest messages together with the user message that they respond to.
+    """Return `latest`, the last messages of a run's transcript, making sure that they include a user message.
 
-    If `latest` has no user message, the run's input is put first. Return `None` if the run did not store its own input.
+    If they have none, the run's input is put first, and leading tool results are dropped. Return `None` if that input
+    is needed and the run did not store it.
     """
     if any(map(question_in, latest)):
         return latest

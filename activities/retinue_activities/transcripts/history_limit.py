@@ -39,9 +39,9 @@ def trim_history(history: Sequence[ModelMessage], limit: HistoryLimit | None) ->
 
 
 def exceeds(history: Sequence[ModelMessage], limit: HistoryLimit) -> bool:
-    """Return whether the history already has more messages than the limit would keep, so no older ones are needed.
+    """Return whether at least the two oldest of these messages fall outside the limit, so no older ones need loading.
 
-    The last turn is always kept, so a history of two messages or fewer never exceeds the limit.
+    The last response and its tool results are always kept, so two messages or fewer never exceed the limit.
     """
     return len(history) > 2 and first_that_fits(history, limit.messages, limit.tokens) > 1
 
@@ -56,7 +56,10 @@ def question_in(message: ModelMessage) -> ModelRequest | None:
 
 
 def first_that_fits(history: Sequence[ModelMessage], messages: int | None, tokens: int | None) -> int:
-    """Return the lowest index from which the rest of the history fits both limits. `None` means no limit."""
+    """Return the lowest index from which the rest of the history has at most this many `messages` and `tokens`.
+
+    `None` means no limit. If not even the last message fits, return the length of the history.
+    """
     used = 0
     for count, message in enumerate(reversed(history), 1):
         used += 0 if tokens is None else estimate_tokens([message])

@@ -38,11 +38,17 @@ class Window:
 
     @classmethod
     def of(cls, history: Sequence[ModelMessage], key: str) -> "Window":
-        """Return the window for `key`, with the limits that were saved on the history's last response."""
+        """Return the estimate of a model's context window, from the token limits saved on the history's last response.
+
+        `key` identifies the model and the agent's definition.
+        """
         return cls(key, last_response_metadata(history, _METADATA_KEY))
 
     def fit(self, history: Sequence[ModelMessage]) -> Sequence[ModelMessage]:
-        """Return the part of the history that fits in the window. If all of it fits, return the same object."""
+        """Return the newest messages that fit the model's estimated context window, or `history` itself if all fit.
+
+        An earlier message that alone exceeds the window has its long texts replaced with a note.
+        """
         if (tokens := self.limits.get(self.key)) is None or estimate_tokens(history) <= tokens:
             return history
         # A single huge message is replaced with a note, so that it does not push out all the messages before it.
@@ -54,19 +60,25 @@ class Window:
         return trim_history(shortened, HistoryLimit(tokens=tokens))
 
     def narrowed(self, history: Sequence[ModelMessage]) -> "Window | None":
-        """Return a window that sends about half as much of the history, or `None` if nothing more can be left out."""
+        """Return a smaller estimate of the context window, under which about half as much of the history is sent.
+
+        Return `None` if nothing more can be left out.
+        """
         too_much = estimate_tokens(self.fit(history))
         narrower = replace(self, limits={**self.limits, self.key: max(too_much // 2, 1)})
         return narrower if estimate_tokens(narrower.fit(history)) < too_much else None
 
     def widened(self) -> "Window":
-        """Return a slightly larger window, for the turn after a turn in which messages were left out."""
+        """Return a slightly larger estimate of the model's context window, in case the estimate was cut too far.
+
+        It is used for the turn after a turn in which messages were left out.
+        """
         return replace(
             self, limits={**self.limits, self.key: int(self.limits[self.key] * _GROWTH_FACTOR) + _GROWTH_TOKENS}
         )
 
     def saved_on(self, response: ModelResponse) -> ModelResponse:
-        """Return the response with the known limits in its metadata, so that later turns start from them."""
+        """Return the response with the estimated sizes of models' context windows in its metadata, for later turns."""
         return with_metadata(response, _METADATA_KEY, self.limits)
 
 

@@ -62,7 +62,10 @@ class Tail:
     messages: list[ModelMessage]
 
     def within(self, limit: HistoryLimit) -> tuple[list[ModelMessage], bool]:
-        """Return the messages to send under the limit, and whether any message not yet summarized was left out."""
+        """Return the summary and the newest later messages that fit the limit, to be sent to the model.
+
+        The second value is true if any message that the summary does not cover was left out.
+        """
         whole = self._with_question
         room = limit.tokens and max(limit.tokens - estimate_tokens([ModelRequest(self._summary_parts)]), 1)
         first, *rest = trim_history(whole, HistoryLimit(messages=limit.messages, tokens=room))
@@ -71,13 +74,16 @@ class Tail:
 
     @property
     def whole(self) -> list[ModelMessage]:
-        """Return the summary, as a user message, followed by all later messages, with no limit applied."""
+        """Return the latest summary, if any, as a user message, followed by all later messages, with no limit applied.
+
+        If a user message was still being answered when the summary was made, it is repeated right after the summary.
+        """
         return [ModelRequest(self._summary_parts), *self._with_question] if self.summary else self.messages
 
     def next_segment(self, limit: HistoryLimit, max_tokens: int) -> Segment | None:
-        """Return the oldest messages, which should be summarized next, or `None` if there is nothing to summarize.
+        """Return the oldest messages not yet summarized, or `None` if all fit `limit` or they cannot be split.
 
-        The segment ends where the remaining messages fill at longest half of the limit, if possible just before a user
+        The segment ends where the remaining messages fill at most half of the limit, if possible just before a user
         message. It ends earlier if it would exceed `max_tokens`, and never between a tool call and its result.
         """
         if not self.within(limit)[1]:
@@ -113,9 +119,9 @@ class Tail:
 
 
 def load(session: Session, head: str | None, only: list[str] | None = None) -> Tail:
-    """Load the latest summary before the message `head`, and the messages after that summary.
+    """Load the latest summary before the message with the id `head`, and the later messages up to and including `head`.
 
-    If `only` is given, only the summaries with those ids are considered.
+    With no summary, all messages are loaded. `only` restricts the choice to summaries that end at these message ids.
     """
     ids, found, count = list[str](), list[ModelMessage](), _FIRST_PAGE
     while head:

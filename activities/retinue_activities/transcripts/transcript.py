@@ -80,9 +80,9 @@ def append(session: Session, run: RunRow, message_id: str, message: ModelMessage
 
 
 def next_request(session: Session, run: RunRow, last: ModelMessage | None, new: TurnRequest) -> ModelRequest:
-    """Build the message that a turn sends to the model.
+    """Build the message that the turn `new` sends to the model. `last` is the transcript's last message so far.
 
-    It holds the results of the last response's tool calls and, in the first turn, the run's input. After an invalid
+    The message holds the results of the tool calls in `last` and, in the first turn, the run's input. After an invalid
     answer, it holds the request for a correction.
     """
     calls = last.tool_calls if isinstance(last, ModelResponse) else []
@@ -142,7 +142,10 @@ def with_metadata(response: ModelResponse, key: str, value: Mapping[str, Any]) -
 
 
 def readable_arguments(part: ToolCallPart) -> str | dict[str, Any] | None:
-    """Return a call's arguments unchanged if they are a JSON object, or else wrap their raw text in an object."""
+    """Return a tool call's arguments unchanged if they are a JSON object, or `None` if they are blank.
+
+    Anything else is returned as `{"INVALID_JSON": <raw text>}`.
+    """
     with suppress(ValueError):
         if isinstance(json_values.loads(raw_arguments(part)), dict):
             return part.args if not isinstance(part.args, str) or part.args.strip() else None
@@ -182,7 +185,8 @@ def well_formed(value: Any) -> Any:
 def find_turn(session: Session, run: RunRow, turn: int | None) -> tuple[int, str]:
     """Return a turn's number and the id of the last message that the turn sent to the model.
 
-    `turn` defaults to the run's last turn. Raises `unknown_turn` if the run did not ask its model in that turn.
+    `turn` defaults to the run's last turn. Raises `unknown_turn` if the run did not ask its model in that turn, and
+    `wrong_kind` for a flow's run.
     """
     if run.kind != "agent":
         raise RetinueError(
@@ -204,7 +208,10 @@ def find_turn(session: Session, run: RunRow, turn: int | None) -> tuple[int, str
 
 
 def read(session: Session, head: str, count: int) -> list[Message]:
-    """Return the last `count` messages up to the message `head`, in the form that the public API shows."""
+    """Return the last `count` stored messages up to the one with the id `head`, in the form that the public API shows.
+
+    Each tool result becomes its own entry, so there can be more than `count` entries.
+    """
     return [
         Message(**dict(entry)) for entry in entries(parse(row.body for row in messages.newest(session, head, count)))
     ]

@@ -44,7 +44,10 @@ class EvalActivities:
 
     @implements(wire.RUN_EVAL)
     async def run_eval(self, _: wire.Record) -> wire.Record:
-        """Run the eval's unfinished cases, `concurrency` at a time, and then mark the eval as ended."""
+        """Run the unfinished cases of the eval that this activity's workflow is for, and then mark the eval as ended.
+
+        The eval's `concurrency` setting says how many cases run at once.
+        """
         database = self._installation.database
         row = await database.read(evals.require, current_run.run_id())
         numbers = (number for number, _ in await database.read(evals.unfinished, row.id))
@@ -88,7 +91,7 @@ class _CaseRunner:
             await self._database.write(evals.end_case, self._eval.id, number, outcome, **fields)
 
     async def _run_case(self, number: int) -> tuple[CaseOutcome, dict[str, Any]]:
-        """Run one case's trial to its end and grade it.
+        """Start the run of the eval's case with this number unless it exists, wait for the run to end, and grade it.
 
         Return the outcome and the fields to store in the case's row.
         """
@@ -116,9 +119,9 @@ class _CaseRunner:
         return "failed" if reason else "passed", {**fields, "checks": checks, "reason": reason or None}
 
     async def _eval_limit_message(self, root: Run) -> str | None:
-        """Return the eval's own message if the trial ran out of budget and the eval may start no more work.
+        """Return why the whole eval has stopped, if it has and the case's run `root` ran out of budget, or else `None`.
 
-        A trial's budget includes the eval's `max_cost`, so the trial's message would tell people to raise the wrong
+        The run's budget includes the eval's `max_cost`, so the run's own message would tell people to raise the wrong
         limit.
         """
         if not (root.error and root.error.code == "run_budget_exceeded"):
@@ -127,7 +130,10 @@ class _CaseRunner:
         return outcome.error.message if outcome and outcome.error else None
 
     async def _start_trial(self, row: CaseRow) -> None:
-        """Insert the trial's root run for this case, and link the case to the trial. The workflow is started later."""
+        """Insert the root run that will replay this eval case, store the case's files, and link the case to the run.
+
+        A case that only names an earlier run is first built from that run. The workflow is started later.
+        """
         default_budget = self._installation.compiler.graph
         case = row.content or await self._database.read(recording.case_of, str(row.baseline_id), default_budget)
         recorded, label = case.metadata.recording, self._eval.label
@@ -159,14 +165,15 @@ class _CaseRunner:
         await self._database.write(start)
 
     async def _upload(self, file: File, of: Recording) -> FileInfo:
-        """Store a file of a case for the tenant and the user that the case's trial will run as."""
+        """Store an eval case's file for the user of the recording `of`, under the eval's tenant or else the user's."""
         check_files([file])
         return await files.upload(self._database, file, self._eval.tenant or of.tenant, of.user)
 
     async def _judge(self, judge: str, run_id: str, case: Case, answer: Any) -> Check:
-        """Run the judge agent on the trial's answer, and return its verdict.
+        """Run the agent named `judge`, as the new run `run_id`, to grade `answer` against the case. Return its verdict.
 
-        The judge's run is a trial too. It belongs to the case's user, so that it is erased with that user's runs.
+        The judge's run belongs to the case's user, so that it is erased with that user's runs. It is a trial with an
+        empty recording, so it can call only read-only tools.
         """
         fields = {"name": judge, "input": grading.question_for_judge(case, answer)}
         root = await self._plan_root(
@@ -177,7 +184,11 @@ class _CaseRunner:
         return grading.check_of_judge(await self._database.read(views.run_alone, run_id, Links()))
 
     async def _plan_root(self, run_id: str, of: Recording, labels: TreeLabels, **fields: Any) -> runs.NewRoot:
-        """Prepare a root run with the recording's tenant, user and metadata. An eval's own tenant takes precedence."""
+        """Prepare, without inserting it, a root run with the tenant, user and metadata of the recording `of`.
+
+        The eval's own tenant takes precedence, and its `max_cost` applies if the run has none. `labels` selects the
+        versions of definitions, and `fields` has the rest of the `RunRequest`.
+        """
         row = self._eval
         request = wire.RunRequest(tenant=row.tenant or of.tenant, user=of.user, metadata=of.metadata, **fields)
         root = await self._installation.plan_root(run_id, request, row.task_queue, row.started_by, labels)
@@ -187,9 +198,10 @@ class _CaseRunner:
         return root
 
     def _create_trial(self, session: Session, root: runs.NewRoot, recorded: Recording) -> bool:
-        """Insert a trial's root run and return `True`, or return `False` if an earlier attempt has inserted it.
+        """Insert a root run of this eval whose tool calls are answered from `recorded`, and return `True`.
 
-        Raises `RetinueError` if the eval is cancelled or has reached its `max_cost`.
+        Return `False` if an earlier attempt has inserted the run. Raises `RetinueError` if the eval is cancelled or has
+        reached its `max_cost`, or if an unrelated run has the id.
         """
         row = evals.require(session, self._eval.id, lock=True)
         if runs.find(session, root.id):

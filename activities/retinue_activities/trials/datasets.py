@@ -45,11 +45,10 @@ class Cases(Frozen):
 
 
 def read(document: Any, name: str, kind: str, installation: Installation, *, is_metered: bool) -> Cases:
-    """Parse and check a dataset for the agent or flow with this name.
+    """Parse and check a dataset of eval cases for the agent or flow `name`. `kind` is "agent" or "flow".
 
-    Raises `CompilationError` with each problem's path.
-
-    `is_metered` means that all spending must be recorded, so evaluators that call a model themselves are refused.
+    Raises `CompilationError` with each problem's path. `is_metered` means that all spending must be recorded, so
+    evaluators that call a model themselves are refused.
     """
     require_extra()
     dataset = parse(Cases, document)
@@ -66,7 +65,10 @@ def require_extra() -> None:
 
 
 def build(own_evaluators: Sequence[Any], **fields: Any) -> "Dataset[Any, Any, Any]":
-    """Build a `pydantic-evals` dataset from `fields`, which may name Retinue's evaluators and `own_evaluators`."""
+    """Build a `pydantic-evals` dataset from `fields`, the keys of a dataset document, such as `cases`.
+
+    Besides the standard evaluators, the document may name Retinue's, and the app's classes in `own_evaluators`.
+    """
     require_extra()
     from pydantic_evals import Dataset
 
@@ -77,9 +79,10 @@ def build(own_evaluators: Sequence[Any], **fields: Any) -> "Dataset[Any, Any, An
 
 
 async def evaluate(case: Case, output: Any, own_evaluators: Sequence[Any], **measured: Any) -> dict[str, Check]:
-    """Run a case's evaluators on the output of a finished trial, and return each evaluator's result by name.
+    """Run an eval case's evaluators on the output of the case's run, and return each evaluator's result by name.
 
-    `measured` has the trial's `duration`, `attributes` and `metrics`, which the evaluators read.
+    `own_evaluators` has the app's evaluator classes. `measured` has the run's `duration`, `attributes` and `metrics`,
+    which the evaluators read. An evaluator that raises gives a failed check.
     """
     dataset = build(own_evaluators, cases=[case.model_dump(mode="json")])
     from pydantic_evals import CaseLifecycle
@@ -125,7 +128,10 @@ def _case_problems(dataset: Cases, name: str, kind: str) -> Iterator[Finding]:
 
 
 def _evaluator_problems(dataset: Cases, installation: Installation, is_metered: bool) -> Iterator[Finding]:
-    """Yield a finding for each evaluator in the dataset that cannot be used. Equal evaluators are checked once."""
+    """Yield a finding for each place in the dataset that names an evaluator which cannot be used.
+
+    If `is_metered` is true, all spending must be recorded, so evaluators that call a model themselves are refused.
+    """
     lists = {"evaluators": dataset.evaluators, "report_evaluators": dataset.report_evaluators}
     lists |= {f"cases[{at}].evaluators": case.evaluators for at, case in enumerate(dataset.cases)}
     problems: dict[tuple[str, str], str | None] = {}
@@ -138,7 +144,11 @@ def _evaluator_problems(dataset: Cases, installation: Installation, is_metered: 
 
 
 def _evaluator_problem(field: str, spec: JsonValue, installation: Installation, is_metered: bool) -> str | None:
-    """Return why the evaluator `spec` cannot be used in the dataset's list `field`, or `None` if it can."""
+    """Return why the evaluator written as `spec` cannot be used, or `None` if it can.
+
+    `field` is "evaluators" or "report_evaluators". If `is_metered` is true, all spending must be recorded, so
+    evaluators that call a model themselves are refused.
+    """
     try:
         [evaluator] = getattr(build(installation.evaluators, **{field: [spec]}), field)
     except ValidationError:
@@ -156,9 +166,9 @@ def _evaluator_problem(field: str, spec: JsonValue, installation: Installation, 
 
 
 def _unknown_tool_problem(name: str, tools: ToolRegistry) -> str | None:
-    """Return a message if the app has no tool with this name, or else `None`.
+    """Return an error message if the app has no tool with this name, or else `None`.
 
-    Any name that starts with an MCP server's name is accepted, because the server is not asked for its tools.
+    Any name that starts with `<server>_`, for a registered MCP server, is accepted without asking that server.
     """
     is_of_server = name.startswith(tuple(f"{server}_" for server in tools.servers))
     if is_of_server or tools.find(name) or name in map(tool_name_for_model, tools.tools):

@@ -28,7 +28,7 @@ class _NamesEvaluator(Evaluator[Any, Any, Any]):
         raise NotImplementedError
 
     def _tools(self, ctx: Context, *, called: bool) -> list[str]:
-        """Return the tools in `names` that the trial called, or those that it did not call if `called` is false."""
+        """Return the tools in `self.names` that the evaluated run called, or did not call if `called` is false."""
         made = set(map(tool_name_for_model, ctx.attributes["tools"]))
         return [name for name in self.names if (tool_name_for_model(name) in made) == called]
 

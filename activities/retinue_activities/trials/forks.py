@@ -12,7 +12,11 @@ from retinue_registry.store.tree import run_state
 def read_original(
     session: Session, run_id: str, turn: int, live: bool, actor: str
 ) -> tuple[runs.NewRoot, Recording | None]:
-    """Return a new root with the run's settings and, unless the fork is live, the recording of its tool calls."""
+    """Return what a fork of the run from `turn` needs: the run's settings for a new root, and its recorded tool calls.
+
+    A `live` fork really runs its tools, so it gets `None` for the recording. `actor` is who starts the fork. Nothing is
+    written. Raises `RetinueError` if the run has no such turn.
+    """
     run = (state := run_state.read(session, run_id)).run
     transcript.find_turn(session, run, turn)  # This raises if the run has no such turn.
     recorded = None if live else recording.recording_of(session, run, turn)

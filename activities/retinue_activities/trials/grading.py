@@ -37,10 +37,10 @@ class EndedTrial:
         return cls(views.run_tree(session, root_id, Links()), callees, tools, responses)
 
     def failure(self, case: Case) -> tuple[CaseOutcome, str] | None:
-        """Return the outcome and the reason if the case fails whatever its evaluators say, or else `None`.
+        """Return the outcome and the reason if the eval case fails whatever its evaluators say, or else `None`.
 
-        A case fails if the trial diverged from its recording, if the root failed, or if a callee that completed in the
-        recording was not called or failed more often.
+        It fails if the case's run needed a result that the recording lacks, if the root run failed, or if an agent that
+        completed in the recorded run was not called this time or failed more often.
         """
         for run in self.root.walk():  # A background task can diverge after its root has completed.
             if run.error and run.error.code == DIVERGED:
@@ -58,7 +58,10 @@ class EndedTrial:
 
     @property
     def measured(self) -> dict[str, Any]:
-        """The trial's duration, attributes and metrics, as evaluators read them from their context."""
+        """Return the duration, attributes (tools and agents called) and usage metrics of an eval case's run.
+
+        Evaluators read these from their context.
+        """
         usage, root = self.root.tree_usage, self.root
         assert root.ended_at
         return {
@@ -75,7 +78,10 @@ def question_for_judge(case: Case, answer: Any) -> str:
 
 
 def check_of_judge(judge: Run) -> Check:
-    """Convert the judge's finished run to a check. The check fails if the judge gave no verdict."""
+    """Return the verdict of the finished run of a judge, an agent that grades an eval case's answer, as a check.
+
+    The check fails if the judge rejected the answer, or if the judge's own run failed.
+    """
     if judge.error and judge.error.code == DIVERGED:
         return Check(value=False, reason="The judge gave no verdict. It can call only tools that are read_only.")
     if judge.error:

@@ -51,9 +51,10 @@ class MadeCall:
 
 
 def calls_under_run(session: Session, run: RunRow, from_turn: int | None = None) -> Iterator[MadeCall]:
-    """Yield the tool calls and answers of this run, of the runs that it resumes, and of all their callees.
+    """Yield the tool calls made by this run, by the earlier runs that it resumes, and by all their descendants.
 
-    If `from_turn` is given, yield only the calls that a fork starting at that turn would still have to make.
+    What flows' `ask` and `wait_for` steps received is yielded too. For an agent's run, `from_turn` keeps only the calls
+    that a fork (a copy of the run that continues from that turn) would have to make again.
     """
     chain = _resume_chain(session, run)
     if run.kind == "flow":
@@ -69,9 +70,9 @@ def calls_under_run(session: Session, run: RunRow, from_turn: int | None = None)
 
 
 def calls_of_step(session: Session, run: RunRow, row: StepRow) -> Iterator[MadeCall]:
-    """Yield the tool calls and answers of one step of a flow, including those of the step's callees.
+    """Yield the tool calls made by one step of a flow and by its child runs, and what `ask` or `wait_for` steps got.
 
-    If resumes ran the step again, only the attempts in the last tree that ran the step are included.
+    If the flow was resumed and ran the step again, only the attempts of the last resume that ran it are included.
     """
     if row.status == StepStatus.SKIPPED or not row.attempts:
         return
@@ -94,7 +95,10 @@ def _resume_chain(session: Session, run: RunRow) -> list[RunRow]:
 
 
 def latest_callees(session: Session, run: RunRow) -> dict[str, RunRow]:
-    """Return the newest child run for each call key, among the children of this run and of the runs that it resumes."""
+    """Map the key of each call to an agent or flow to the child run that was most recently started for that call.
+
+    This covers the children of this run and of the earlier runs that it resumes.
+    """
     query = select(RunRow).where(col(RunRow.parent_id).in_(carry_over.resume_chain(session, run.id)))
     oldest_first = session.exec(query.order_by(col(RunRow.created_at), col(RunRow.number)))
     return {str(child.call_key): child for child in oldest_first}
@@ -155,9 +159,11 @@ def _recorded_answer(session: Session, run: RunRow, row: StepRow) -> RecordedAns
 def _recorded_call(
     session: Session, run: RunRow, key: str, tool: str, args: str, caller: str, ending: Outcome | None
 ) -> tuple[datetime | None, RecordedCall] | None:
-    """Return the time at which a tool call started and its recording, or `None` if there is nothing to replay.
+    """Return the start time of the tool call `key`, and the call with its result in the form that an eval replays.
 
-    `ending` is the run's outcome, if the run ended during this call's turn.
+    Return `None` if there is nothing to replay, as for invalid arguments or a spent budget. `caller` identifies where
+    in the tree the call was made. `ending` is the run's outcome, if the run ended during this call's turn. In that case
+    a call that never started is returned too, as interrupted and with no time.
     """
     row, failure = tool_calls.find(session, key), "interrupted"
     if (row is None and ending is None) or (row and row.failure and row.failure.code not in _REPLAYED_FAILURES):

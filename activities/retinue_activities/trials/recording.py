@@ -31,9 +31,10 @@ from retinue_registry.store.tree import carry_over, events, run_state
 
 
 def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
-    """Build an eval's case from a stored root run: its input, its output as the expected answer, and its recording.
+    """Build an eval case from a stored root run: its input, its output as the expected answer, and its recording.
 
-    The recording keeps only the budget limits that differ from the definition's limits over `default_budget`.
+    The recording has the run's settings, and the tool calls to replay. It keeps only the budget limits that differ from
+    the definition's own, which default to `default_budget`. Raises `unknown_run` if the run is being pruned.
     """
     state = run_state.read(session, root_id)
     root, tree = state.run, state.tree
@@ -63,7 +64,10 @@ def case_of(session: Session, root_id: str, default_budget: Budget) -> Case:
 
 
 def with_files(session: Session, case: Case) -> Case:
-    """Return the case with the content of each file that it mentions, so that the case survives pruning."""
+    """Return the eval case with the content of its run's input files and of each file that it mentions.
+
+    The case then still works after that run is deleted. Raises `limit_exceeded` if the files are too large.
+    """
     recorded = case.metadata.recording
     tree = run_state.read(session, str(recorded.run_id)).tree
     given, named = tree.files or [], handles_in(json_values.dumps(case.model_dump(mode="json")))
@@ -81,9 +85,10 @@ def with_files(session: Session, case: Case) -> Case:
 
 
 def recording_of(session: Session, run: RunRow, from_turn: int | None = None) -> Recording:
-    """Return a recording of the tool calls and answers of this run and its callees, in order of time.
+    """Return what is needed to replay this run and its descendants without running their tools.
 
-    If `from_turn` is given, the recording has only what a fork starting at that turn would still need.
+    That is the tool calls with their results, and what `ask` and `wait_for` steps received, in order of time, and the
+    definitions of the MCP tools. `from_turn` keeps only the calls needed to replay from that turn on.
     """
     made = sorted(calls_under_run(session, run, from_turn), key=lambda one: one.time)
     mcp_tools = {
@@ -99,9 +104,9 @@ def recording_of(session: Session, run: RunRow, from_turn: int | None = None) ->
 
 
 def callee_ends(session: Session, root: RunRow) -> dict[str, CalleeEnds]:
-    """Count how many calls to each agent completed, and how many failed or were refused, at any depth in this tree.
+    """Count, for each agent or flow called at any depth under `root`, the calls that completed and those that failed.
 
-    Failures in the earlier runs that the root resumes are not counted.
+    A refused call counts as failed. In the earlier runs that the root resumes, only completed calls are counted.
     """
     callees = [run for run in carry_over.with_resumed_and_descendants(session, root) if run.parent_id]
     completed = Counter(run.name for run in callees if run.status == RunStatus.COMPLETED)

@@ -17,9 +17,10 @@ RepeatedWork = tuple[list[RepeatedCall], list[tuple[RunRow, CallableAgentReferen
 
 
 def find_repeated_work(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
-    """Return the finished tool calls that resuming this run would repeat, and the callees that it would call again.
+    """Return the successful tool calls that resuming this run would repeat, and the child runs that it would restart.
 
-    Each callee comes with the reference that the resume would call. The callees' own calls are not included.
+    `changes` has the resume's options, such as the step to start from. Each child run comes with the agent or flow that
+    the resume would call for it. The tool calls of those child runs are not included.
     """
     if run.kind == "flow":
         return _repeated_work_of_flow(session, run, changes)
@@ -33,7 +34,10 @@ def find_repeated_work(session: Session, run: RunRow, changes: resuming.Changes)
 
 
 def _repeated_work_of_flow(session: Session, run: RunRow, changes: resuming.Changes) -> RepeatedWork:
-    """Return the finished calls of the steps that a resume would rerun, and the callees that it would call again."""
+    """Return the successful tool calls that resuming a flow's run would repeat, and the child runs it would restart.
+
+    `changes` has the resume's options. Each child run comes with the agent or flow that the resume would call for it.
+    """
     old = runs.flow_of(session, run)
     new = changes.flow.definition if changes.flow and changes.flow.definition.kind == "flow" else old
     kept, steps = carry_over.kept_steps(old, new, changes.from_step), {one.step.name: one.step for one in new.walk()}
@@ -57,7 +61,10 @@ def _repeated_work_of_flow(session: Session, run: RunRow, changes: resuming.Chan
 
 
 def repeated_calls_under(session: Session, run: RunRow, reason: str) -> list[RepeatedCall]:
-    """Return the successful tool calls of this run and its callees, each marked as repeated for this `reason`."""
+    """Return the successful tool calls of this run and its descendants, as calls that a resume would make again.
+
+    `reason` tells the user why each call would be repeated.
+    """
     return _as_repeated_calls(calls_under_run(session, run), reason)
 
 

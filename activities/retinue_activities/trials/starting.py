@@ -14,7 +14,11 @@ from retinue_registry.store.tree import run_state
 
 
 def create_trial(session: Session, root: runs.NewRoot, recording: Recording, eval_id: str | None = None) -> RunRow:
-    """Insert a root run whose tool calls will be answered from `recording`, and store its own copy of the recording."""
+    """Insert and return a trial: a root run whose tool calls will be answered from the results in `recording`.
+
+    The run gets its own copy of the recording, starts with the recording's conversation history, and belongs to the
+    eval `eval_id`, if given. If the recording has no files, the run shares those of the same tenant's recorded run.
+    """
     history = list(map(transcript.serialize, transcript.from_entries(recording.history)))
     run = runs.create_root(session, replace(root, is_trial=True, history=history))
     tree = session.get_one(TreeRow, run.id)
