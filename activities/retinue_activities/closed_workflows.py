@@ -37,10 +37,10 @@ def how_closed(cause: BaseException | None) -> HowClosed:
 
 
 def outcome_of_status(status: WorkflowExecutionStatus | None, was_opened: bool) -> Outcome:
-    """Return the outcome for a run that has none, given the status of its closed workflow.
+    """Return the outcome to store for a run whose Temporal workflow has closed, or is missing, without storing one.
 
-    `status` is `None` if Temporal has no workflow with the run's id. `was_opened` says that a worker had started the
-    run.
+    `status` is the workflow's status, or `None` if Temporal has no workflow with the run's id. `was_opened` says that a
+    worker had started the run.
     """
     if how := _HOW_BY_STATUS.get(status):
         return OUTCOME_OF[how]

@@ -39,7 +39,10 @@ _MARKUP = re.compile(
 
 
 def search_attributes(agent: CallableAgentReference, root_id: str, labels: list[str]) -> TypedSearchAttributes:
-    """Return the search attributes for a new run of `agent` in the tree of `root_id`."""
+    """Return Temporal's search attributes for a new run of `agent` under the root run `root_id`.
+
+    `labels` names the labels (named sets of versions) that the run uses.
+    """
     pairs: list[SearchAttributePair[Any]] = [
         SearchAttributePair(AGENT, agent.name),
         SearchAttributePair(ROOT, root_id),

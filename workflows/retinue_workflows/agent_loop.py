@@ -18,7 +18,11 @@ _LONGEST_MODEL_CALL = timedelta(hours=12)
 async def run_agent(
     supervisor: RunSupervisor, plan: wire.Plan, progress: wire.Progress | None
 ) -> wire.Outcome | wire.Progress:
-    """Run an agent's turns. Return its outcome, or the progress with which the workflow must continue as new."""
+    """Ask an agent's model and carry out its calls, turn after turn, until the model answers.
+
+    `plan` holds the run's definition, and `progress` the state from before a continue-as-new, if any. Return the run's
+    outcome, or the progress with which the workflow must continue as new.
+    """
     last_task_id = max((task.id for task in plan.tasks), default=0)
     return await _AgentLoop(
         supervisor, plan, progress or wire.Progress(tasks=plan.tasks, last_task_id=last_task_id)
@@ -35,7 +39,10 @@ class _AgentLoop:
         self._restarts = plan.restarts
 
     async def run(self) -> wire.Outcome | wire.Progress:
-        """Take turns until the model answers, or until the workflow has to continue as new."""
+        """Ask the model and carry out its calls, turn after turn, and return the outcome once the model answers.
+
+        If the workflow has to continue as new first, wait for the background tasks, and return the state to carry over.
+        """
         number, results = self._progress.turn, self._progress.results
         await self._tasks.restart(self._restarts)
         while True:
@@ -55,7 +62,10 @@ class _AgentLoop:
                 return wire.Progress(turn=number, results=results, tasks=tasks, last_task_id=self._tasks.last_id)
 
     async def _answer_all(self, calls: list[wire.Call]) -> list[wire.CallResult]:
-        """Carry out a turn's calls concurrently, and return their results in the order of the calls."""
+        """Carry out the calls of one model response concurrently, and return their results in the order of the calls.
+
+        If the run is stopping, raise `Stopped` once all of the calls have ended.
+        """
         answers = await asyncio.gather(*map(self._answer, calls))
         self._supervisor.raise_if_stopping()
         return [answer for answer in answers if answer]

@@ -30,7 +30,10 @@ class BackgroundTasks:
         """The results of the calls that `restart` made, by call key. A resume's first turn may repeat these calls."""
 
     async def restart(self, requests: list[wire.ChildRequest]) -> None:
-        """Start the tasks again that were interrupted in the run which this run resumes or forks."""
+        """Restart the background child runs that were interrupted in the earlier run which this run resumes or forks.
+
+        A task whose start is refused is marked as failed.
+        """
 
         async def restart_one(request: wire.ChildRequest) -> None:
             with suppress(Stopped):
@@ -47,7 +50,10 @@ class BackgroundTasks:
         return all(task.result for task in self.by_id.values())
 
     async def answer(self, call: wire.TaskCall) -> wire.CallResult:
-        """Carry out the model's call to a task tool, and return the result that the model reads."""
+        """Carry out the model's call to start, continue, await, read, list or clear background tasks (child runs).
+
+        Return the result that the model reads. An invalid call gives a failed result, and raises nothing.
+        """
         try:
             if isinstance(call, wire.StartTask | wire.ContinueTask):
                 return self._restarted.get(call.key) or await self._start(call)
@@ -66,7 +72,11 @@ class BackgroundTasks:
     async def _identify(
         self, call: wire.StartTask | wire.ContinueTask
     ) -> tuple[int, wire.CallableAgentReference, str, str | None]:
-        """Return the task's id, agent and description, and the id of the earlier run that it continues, if any."""
+        """Return the id, agent and description of the background task to start, and the id of any run it continues.
+
+        A new task gets the next id. Raises `_BadTaskCall` if there are too many tasks, or if the task to continue is
+        unknown or still running.
+        """
         if isinstance(call, wire.ContinueTask):
             await self._wait_for_earlier_starts()
             earlier = self._ended_task(call.task_id)
@@ -87,7 +97,10 @@ class BackgroundTasks:
         return await self._launch(request)
 
     async def _launch(self, request: wire.ChildRequest) -> wire.CallResult:
-        """Admit and start a task's child workflow. Return the task's id for the model, or why the call was refused."""
+        """Create a child run for a background task and start its workflow, without waiting for the child to end.
+
+        Return the text for the model: the task's id and status, or why the call was refused.
+        """
         assert request.task
         (task_id, description), agent = request.task, request.agent
         try:

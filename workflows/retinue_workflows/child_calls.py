@@ -41,9 +41,10 @@ async def admit(supervisor: RunSupervisor, request: wire.ChildRequest) -> wire.C
 async def start(
     supervisor: RunSupervisor, child: wire.Child, request: wire.ChildRequest, on_close: workflow.ParentClosePolicy
 ) -> Handle | None:
-    """Start an admitted child's workflow. Return `None` if the run is stopping or the workflow id is taken.
+    """Start the workflow of a child run whose row `admit` has created, and return the workflow's handle.
 
-    The caller must call `finish` in either case, so that the child's row gets an outcome.
+    Return `None` if the calling run is stopping or the workflow id is taken. The caller must call `finish` in either
+    case, so that the child's row gets an outcome.
     """
     try:
         async with supervisor.starting_child():

@@ -31,7 +31,7 @@ class Display:
         return any(pair.key == temporal_ui.STATUS for pair in workflow.info().typed_search_attributes)
 
     def apply_plan(self, plan: wire.Plan) -> None:
-        """Remember the run's agent, root and labels, and set any search attributes that the workflow lacks."""
+        """Remember the run's agent, root run id and label names from `plan`, and set any missing search attributes."""
         agent = wire.CallableAgentReference(name=plan.definition.name, version=plan.version)
         self.agent, self._root_id, self._labels = str(agent), plan.root_id, plan.labels
         # Attributes are missing only if Retinue did not start the workflow, or started it before they were registered.
@@ -40,7 +40,10 @@ class Display:
             workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in missing])
 
     def attributes_for(self, agent: wire.CallableAgentReference) -> TypedSearchAttributes:
-        """Return the search attributes for a new run of `agent` in this tree."""
+        """Return the search attributes for a new run of `agent` under the current root run.
+
+        The result is empty if the Temporal server does not know Retinue's search attributes.
+        """
         if self._root_id is None:
             return TypedSearchAttributes.empty
         return temporal_ui.search_attributes(agent, self._root_id, self._labels)
@@ -58,7 +61,10 @@ class Display:
 
     @contextmanager
     def waiting_for_person(self, waiting: wire.PendingApproval, subject: str) -> Iterator[None]:
-        """Show a pending approval, and the status `awaiting_approval`, for as long as the block runs."""
+        """Show a pending approval in Temporal's Web UI, with the status `awaiting_approval`, while the block runs.
+
+        `subject` names what needs approval, such as a tool.
+        """
         if not self._approval_lines:
             self.set_status(wire.RunStatus.AWAITING_APPROVAL)
         with self._showing(
@@ -69,7 +75,7 @@ class Display:
             self.set_status(wire.RunStatus.RUNNING)
 
     def show_waits(self, lines: list[str], for_people: bool) -> None:
-        """Replace the lines that describe a flow's waiting steps, which the workflow knows only from the database.
+        """Show in Temporal's Web UI what a flow's steps are waiting for, replacing the `lines` of the previous call.
 
         `for_people` says that a step waits for a person, which sets the status to `awaiting_approval`.
         """
@@ -95,7 +101,7 @@ class Display:
         self._show()
 
     def _show(self) -> None:
-        """Write the first few lines, approvals first, to the workflow's current details."""
+        """Write the first few things that the run waits for, approvals first, to the workflow's current details."""
         shown = [*islice(self._approval_lines.values(), _MOST_SHOWN), *islice(self._work_lines.values(), _MOST_SHOWN)]
         hidden = len(self._approval_lines) + len(self._work_lines) - len(shown)
         workflow.set_current_details("\n\n".join([*shown, *([f"And {hidden} more"] if hidden else [])]))

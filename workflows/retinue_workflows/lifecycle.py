@@ -31,7 +31,10 @@ class Lifecycle:
         self._woken = True
 
     async def run(self, request: Any, progress: Any) -> Any:
-        """Carry out the run, and then make the workflow return, fail, be cancelled or continue as new to match."""
+        """Carry out an agent's or a flow's run, and end the workflow to match: return, fail, cancel or continue as new.
+
+        `request` is the workflow's input, and `progress` is the state that a continue-as-new has carried over, if any.
+        """
         carried = (
             wire.Progress.model_validate(progress)
             if workflow.info().continued_run_id and progress is not None
@@ -58,7 +61,11 @@ class Lifecycle:
         )
 
     async def _run(self, request: Any, progress: wire.Progress | None) -> wire.ClosedRun | wire.Progress:
-        """Open the run, do its work and record its outcome. Return its progress instead if it must continue as new."""
+        """Load the run's definition, run the agent or flow, and store and return its outcome.
+
+        A run that is queued in a conversation first waits for the earlier runs. If the workflow must continue as new,
+        return the state to carry over instead of an outcome.
+        """
         supervisor, info = self._supervisor, workflow.info()
         with suppress(Stopped):
             opening = wire.OpenRequest(
@@ -110,7 +117,11 @@ class Lifecycle:
         self._result = result
 
     async def _stop_work(self, reason: wire.Outcome) -> wire.Outcome:
-        """Cancel everything under the run, wait for it to stop, and return the outcome that the run must end with."""
+        """Cancel the run's work and child runs, wait for them to stop, and return the outcome to end the run with.
+
+        `reason` is the outcome that caused the stop. The wait ends after a grace period, except in a cancelled child
+        run that has an execution timeout, which waits until Temporal times it out.
+        """
         supervisor, stopped_at = self._supervisor, workflow.now()
         outcome = await supervisor.run_bookkeeping(wire.STOP_RUN, reason, f"stop: {reason.code}")
 

@@ -18,9 +18,10 @@ _INTERRUPTED_TYPES = ("CancelledError", "WorkerShutdown", "ActivityPause", "Acti
 async def call_remote(
     supervisor: RunSupervisor, call: wire.ToolCall, remote: wire.RemoteCall, summary: str
 ) -> wire.CallResult | None:
-    """Run a tool's remote body, record how it ended, and return the result, or `None` if the call must be retried.
+    """Run a tool that is the user's own Temporal activity or workflow, store how it ended, and return the result.
 
-    A body that finishes while the run is stopping is still recorded.
+    Return `None` if the call must be retried. `summary` is shown in Temporal's Web UI. A tool that finishes while the
+    run is stopping still has its result stored.
     """
     try:
         with supervisor.display.waiting_for(temporal_ui.summary(summary)):
@@ -69,10 +70,11 @@ async def _start(call: wire.ToolCall, remote: wire.RemoteCall, summary: str) -> 
 
 
 def _decode_result(result: RawValue | None) -> dict[str, str]:
-    """Convert a remote body's raw result into the `how` and `text` fields of a `wire.RemoteEnd`.
+    """Convert the raw result of a tool's activity or child workflow into the fields of a `wire.RemoteEnd`.
 
-    This function never raises, because nothing that another worker sends may fail the workflow task. A payload in an
-    unknown encoding gives an empty text, which is later reported as an unreadable result.
+    `how` is "returned" with JSON in `text`, or "returned_bytes" with base64. This function never raises, because
+    nothing that another worker sends may fail the workflow task. A payload in an unknown encoding gives an empty text,
+    which is later reported as an unreadable result.
     """
     encoding = result.payload.metadata.get("encoding", b"") if result else b"binary/null"
     if result is None or encoding == b"binary/null":
@@ -84,7 +86,11 @@ def _decode_result(result: RawValue | None) -> dict[str, str]:
 
 
 def _classify_failure(cause: BaseException | None) -> str:
-    """Return the `how` of a `wire.RemoteEnd` for the error with which a remote body failed."""
+    """Return a word for how a tool's activity or child workflow failed, given the cause of its error.
+
+    The word is "not_started" (no worker took it), "timed_out", "lost" (it was interrupted), "refused" (it raised a
+    non-retryable error) or "failed".
+    """
     if isinstance(cause, exceptions.TimeoutError):
         return {exceptions.TimeoutType.SCHEDULE_TO_START: "not_started", exceptions.TimeoutType.HEARTBEAT: "lost"}.get(
             cause.type or exceptions.TimeoutType.START_TO_CLOSE, "timed_out"

@@ -14,7 +14,8 @@ async def call_tool(
 ) -> wire.CallResult | None:
     """Call a tool, wait for any approval that the call needs, and return the result.
 
-    If `waits` is false, return `None` as soon as an approval has been requested, without waiting for the decision.
+    `step` names the flow step that makes the call, for Temporal's Web UI. If `waits` is false, return `None` as soon as
+    an approval has been requested, without waiting for the decision.
     """
     summary = f"tool: {call.name}" + (f", step {step}" if step else "")
     with supervisor.open_call(call.key):
@@ -39,7 +40,10 @@ async def call_tool(
 
 
 async def wait_for_person(supervisor: RunSupervisor, waiting: wire.PendingApproval, subject: str) -> bool:
-    """Wait until an approval is no longer pending. Return False if its expiry timer fired first."""
+    """Wait until an approval is no longer pending, and return True. Return False if its expiry timer fires first.
+
+    `subject` names what needs approval, for Temporal's Web UI. Raises `Stopped` if the run is stopping.
+    """
     with supervisor.display.waiting_for_person(waiting, subject):
         in_time = await supervisor.wait_until(
             lambda: supervisor.is_approval_closed(waiting.approval_id) or supervisor.stop_reason,

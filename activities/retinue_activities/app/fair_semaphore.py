@@ -41,7 +41,11 @@ class FairSemaphore:
 
     @asynccontextmanager
     async def acquire(self, tenant: str, agent: str) -> AsyncIterator[None]:
-        """Wait for a slot and hold it for the duration of the block. Raises `QueueFull` if too many are waiting."""
+        """Wait for a slot of the semaphore, and hold the slot while the block runs.
+
+        Waiting requests are served in rotation by tenant, and then by agent. Raises `QueueFull` if too many are
+        waiting.
+        """
         if self._free:
             self._free -= 1
         else:

@@ -63,7 +63,11 @@ class Installation:
         *,
         kind: str | None = None,
     ) -> AgentVersion:
-        """Return the version that a reference resolves to now. Raises `RetinueError` if this app cannot run it."""
+        """Return the stored version of an agent or flow that `reference` resolves to now.
+
+        `label_versions` maps names to the versions that the run's labels select. `kind`, if given, is "agent" or
+        "flow", whichever the caller expects. Raises `RetinueError` if this app cannot run the version.
+        """
         catalog = self.registry.catalog_under(label_versions)
         found = await (catalog.resolve_callee(reference, kind) if kind else catalog.resolve(reference))
         await self.compile(found.definition)
@@ -79,7 +83,11 @@ class Installation:
         return await asyncio.to_thread(self.compiler.compile, definition)
 
     async def tools_for(self, tree: TreeRow, needed: Iterable[str]) -> ToolRegistry:
-        """Return the tools that a tree's runs use. If the tree has recorded MCP tools, those replace the live ones."""
+        """Return the tools for the runs of a tree, which is a root run and the runs under it.
+
+        These are the app's tools. But if the tree replays a recording, MCP servers list their recorded tools and do not
+        connect. `needed` names the tools that the run uses, and a server stays live if one of those was not recorded.
+        """
         if tree.mcp_tools is None:
             return self.tools
         return self.tools.as_recorded(await self.database.read(recorded_calls.mcp_tools, tree), needed)
@@ -87,7 +95,11 @@ class Installation:
     async def plan_root(
         self, run_id: str, request: RunRequest, task_queue: str, started_by: str, tree_labels: TreeLabels | None = None
     ) -> NewRoot:
-        """Check a request, and return the root run to insert for it. Nothing is stored."""
+        """Validate a request to start a run, and return the root run to insert for it. Nothing is stored.
+
+        Raises `RetinueError` if the request is invalid. `tree_labels`, if given, are the labels (named sets of
+        versions) to use in place of those that the request or the rollouts would choose.
+        """
         tree_labels = tree_labels or await self._labels_for(run_id, request)
         agent = await self.runnable(request.reference, tree_labels.versions)
         check_options(request, agent.definition.kind)
@@ -128,13 +140,14 @@ class Installation:
         return replace(root, schedule=row.name)
 
     async def tree_labels(self, label: str) -> TreeLabels:
-        """Return the label's name and versions, in the form that a new tree stores."""
+        """Return the name of a label (a named set of agent and flow versions) and its versions, for a new root run."""
         return TreeLabels([label], labels.require_versions(await self.database.read(labels.get, label)))
 
     async def _labels_for(self, run_id: str, request: RunRequest) -> TreeLabels:
-        """Return the labels of a new tree: the label that the request asks for, or else those that rollouts assign.
+        """Return the labels (named sets of versions) that a new root run and the runs under it will use.
 
-        A tree that asks for a label takes part in no rollout, because its side would not be chosen at random.
+        A request that names a label gets only that label, and takes part in no rollout, because its side would not be
+        chosen at random. Any other request gets the labels that the running rollouts assign to it.
         """
         if name := request.chosen_label:
             return await self.tree_labels(name)

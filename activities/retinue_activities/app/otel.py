@@ -76,7 +76,10 @@ class Reporter:
         )
 
     def report(self, observation: observations.Observation) -> None:
-        """Send the span and metrics for one observation. A failure is logged, and never raised."""
+        """Send the span and metrics for a run's end, a model call, a tool call or a decided approval.
+
+        Nothing is sent for a trial (a test run, as in an eval). A failure is logged, and never raised.
+        """
         if observation.run.is_trial:  # A trial's failures must not set off production alerts.
             return
         try:
@@ -94,7 +97,10 @@ class Reporter:
 
     @contextmanager
     def inside(self, root_id: str, name: str) -> Iterator[None]:
-        """Make the span whose id derives from `name` the current span, for as long as the block runs."""
+        """Make a span the current span while the block runs, so that new spans become its children.
+
+        The trace's id is a hash of the root run's id `root_id`, and the span's id is a hash of `name`.
+        """
         token = context.attach(self._span_context(root_id, name))
         try:
             yield
@@ -182,7 +188,11 @@ class Reporter:
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
         end: datetime | None = None,
     ) -> None:
-        """Send a finished span called `title`. Its id derives from `name`, and its parent's id from `parent`."""
+        """Send a finished span called `title` in the trace of the run's root. The span ends at `end`, or else now.
+
+        The span's id is a hash of `name`, and its parent's id a hash of `parent`. `error` is an error code, which marks
+        the span as failed.
+        """
         attributes = {**attributes, "retinue.run.id": run.id, "retinue.version": run.version, "error.type": error}
         attributes["retinue.tenant"] = run.tenant or None
         _next_ids.set((run.root_id, name))
@@ -198,7 +208,7 @@ class Reporter:
         span.end(_nanoseconds(end or now()))
 
     def _span_context(self, root_id: str, name: str) -> context.Context:
-        """Return a context whose current span has the id derived from `name`, in the trace of the tree `root_id`."""
+        """Return a context whose current span's id is a hash of `name`, in the trace of the root run `root_id`."""
         trace_id = _derive_id(root_id, 16)
         # The root's span is sent last, so each worker asks the sampler in advance whether the trace will be kept.
         sampled = (

@@ -18,9 +18,10 @@ _observer = ContextVar["Callable[[httpx2.Response], None] | None"]("provider_res
 
 
 def with_response_hook(model: "Model") -> "Model":
-    """Add the response hook to every httpx or httpx2 client inside the model, and return the model.
+    """Make the model's HTTP clients pass each response to the observer set by `observed_by`, and return the model.
 
-    The clients are found by searching the model's attributes, because each SDK keeps its client in a different place.
+    The httpx and httpx2 clients are found by searching the model's attributes, because each SDK keeps its client in a
+    different place.
     """
     for held in _reachable_objects(model):
         if _is_http_client(held):
@@ -59,7 +60,7 @@ def _add_hook(client: "httpx2.AsyncClient") -> None:
 
 
 async def _get_hooked_client(get_client: Callable[[], Awaitable[Any]]) -> Any:
-    """Get an HTTP client from `get_client`, add the response hook to it, and return it."""
+    """Return the HTTP client from `get_client`, hooked to pass its responses to the observer set by `observed_by`."""
     if _is_http_client(client := await get_client()):
         _add_hook(client)
     return client

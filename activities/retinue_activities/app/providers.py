@@ -111,7 +111,10 @@ class Providers:
                 raise RetinueError(finding.code, f"app.limit_provider: {finding.message}")
 
     def acquire(self, binding: ModelBinding, tenant: str, agent: str) -> AbstractAsyncContextManager[None]:
-        """Return a context manager that waits for and holds a slot at the provider, if the provider is limited."""
+        """Return a context manager that waits for and holds a slot under the concurrency limit of the model's provider.
+
+        `tenant` and `agent` are used to serve waiting requests fairly. If the provider has no limit, nothing waits.
+        """
         limit = self._limits.get(family_of(binding.provider))
         return limit.acquire(tenant, agent) if limit else nullcontext()
 
@@ -130,7 +133,7 @@ class Providers:
         return self._prices.get(str(binding))
 
     def check(self, name: str) -> Finding | None:
-        """Return a finding if the provider is unknown or not installed, or else `None`."""
+        """Return the problem with the model provider `name` if it is unknown or not installed, or else `None`."""
         if name in self._factories or name in _INCLUDED:
             return None
         if name in _EXTRAS:
@@ -154,7 +157,7 @@ class Providers:
         return None
 
     async def model(self, binding: ModelBinding, agent: str) -> "Model":
-        """Return the Pydantic AI model for a binding, and build it on first use.
+        """Return the Pydantic AI model for a provider and a model name, building and caching the model on first use.
 
         All agents share the model, and therefore its connections. Only the test kit's subclass uses `agent`.
         """
@@ -180,7 +183,7 @@ class Providers:
 
 
 def family_of(provider: str) -> str:
-    """Return the name of the account that a provider uses. OpenAI's protocols have separate names, but one account."""
+    """Return "openai" for "openai-chat" and "openai-responses", which share an account, or else `provider`."""
     return "openai" if provider in ("openai-chat", "openai-responses") else provider
 
 

@@ -35,7 +35,10 @@ class StartRequest(RunRequest):
         return self
 
     def for_input(self, handles: Sequence[str]) -> Sequence[str]:
-        """Return the file handles to attach to the run's input, which are those that the history does not mention."""
+        """Return the handles (ids of uploaded files) to attach to the run's input.
+
+        A handle is left out if one of the earlier messages in the request's `history` already mentions it.
+        """
         return [handle for handle in handles if not any(handle in one.text for one in self.history)]
 
 
@@ -53,10 +56,10 @@ def given(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def input_text(value: Any, kind: str, handles: Sequence[str] = ()) -> str:
-    """Check a run's input and return the text to store: an agent's input as text, and a flow's input as JSON.
+    """Return the text to store for a run's input: plain text if `kind` is "agent", and JSON if it is "flow".
 
-    File handles are added to an agent's text. A flow that is given files and no input gets the list of handles as its
-    input.
+    `handles` are the ids of attached files. They are added to an agent's text, and become the input of a flow that has
+    no other input. Raises `RetinueError` if the input is invalid or too large.
     """
     if handles and kind == "agent" and isinstance(value, str | None):
         value = with_handles(value or "", handles)
@@ -72,7 +75,7 @@ def input_text(value: Any, kind: str, handles: Sequence[str] = ()) -> str:
 
 
 def check_options(request: RunRequest, kind: str) -> None:
-    """Raise `RetinueError` if the request's options are too large, conflict, or do not suit this kind of run."""
+    """Raise `RetinueError` if the request's options are too large, conflict, or do not suit `kind` (agent or flow)."""
     if _size(_as_json([request.user, request.metadata], "metadata"), "user or metadata") > limits.METADATA_BYTES:
         message = f"user and metadata are larger than {limits.format_size(limits.METADATA_BYTES)}. Pass ids instead."
         raise RetinueError("limit_exceeded", message)

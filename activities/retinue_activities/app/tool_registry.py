@@ -39,7 +39,7 @@ class ToolRegistry:
     def find(self, name: str) -> Tool | None:
         """Return the named tool, or `None` if there is no such tool.
 
-        No MCP server is contacted, so any name that starts with a registered server's name gives a tool.
+        No MCP server is contacted, so `server.anything` gives a tool whenever `server` is a registered MCP server.
         """
         server, _, own_name = name.partition(".")
         return self.servers[server].tool(own_name) if own_name and server in self.servers else self.tools.get(name)
@@ -62,7 +62,8 @@ class ToolRegistry:
     async def tools_for_model(self, names: Iterable[str]) -> dict[str, Tool]:
         """Return the named tools, keyed by the names that the model sees, with each `server.*` expanded to its tools.
 
-        If two tools would get the same key, a tool that is named explicitly wins over a tool from a wildcard.
+        The tool lists of the MCP servers involved are refreshed first. If two tools would get the same key, a tool that
+        is named explicitly wins over a tool from a wildcard. Raises `unknown_tool` for a name that is not registered.
         """
         named = [self.require(name).name for name in names]
         if servers := {self.servers[name.partition(".")[0]] for name in named if "." in name}:
@@ -74,9 +75,10 @@ class ToolRegistry:
         return offered
 
     def as_recorded(self, mcp_tools: Mapping[str, RecordedTool], needed: Iterable[str]) -> "ToolRegistry":
-        """Return a copy of the registry for a trial, in which MCP servers list their recorded tools and never connect.
+        """Return a copy of the registry in which MCP servers never connect, and list tools saved from an earlier run.
 
-        A real server is kept if none of its tools was recorded, or if one of its tools in `needed` was not recorded.
+        `mcp_tools` holds the saved tools by `server.tool` name, and `needed` names the tools that the new run uses. A
+        real server is kept if none of its tools was saved, or if one of its tools in `needed` was not saved.
         """
         listings: dict[str, dict[str, ListedTool]] = {}
         for name, tool in mcp_tools.items():

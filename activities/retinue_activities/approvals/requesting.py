@@ -24,10 +24,11 @@ from retinue_registry.store.sql.tables import ApprovalRow, RuleRow
 async def ask(
     installation: Installation, call: wire.ToolCall, tool: Tool, args: str, replaces: Approval | None = None
 ) -> Approval:
-    """Create and return the approval for a tool call.
+    """Store and return a request for a person to approve a tool call, whose JSON arguments are `args`.
 
-    The approval waits in the inbox, unless a standing rule whose author may decide it approves it at once. `replaces`
-    is an earlier approval of the same call, which is marked as superseded.
+    The request is approved at once if it matches a standing rule (an earlier "always approve" decision) whose author
+    may decide it. `replaces` is an earlier approval of the same call, which is marked as superseded. If the run has to
+    stop instead, the activity failure that stops the run is raised.
     """
     authorizers = installation.tools.decision_authorizers
     request = approval_request(installation, call, tool, args)

@@ -26,8 +26,9 @@ async def refusal(
 ) -> RetinueError | None:
     """Return an error that says why the actor may not make this decision, or `None` if the actor may make it.
 
-    `guarded` means that the app which requested the approval has decision authorizers. A process that has not loaded
-    any authorizers must then refuse every decision.
+    The actor must be in the approval's group of approvers, if it has one, and each of `authorizers` (the app's
+    `authorize_decision` functions) must return True. `guarded` means that the app which requested the approval has such
+    functions, so the decision is refused if `authorizers` is empty.
     """
 
     def forbidden(why: str, remedy: Remedy | None = None) -> RetinueError:

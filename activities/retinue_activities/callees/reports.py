@@ -21,7 +21,10 @@ _REPLACEMENT_MESSAGES = {
 
 
 def record_end(session: Session, caller: run_state.RunState, child: RunRow) -> None:
-    """Add the events for a callee's end to its caller's log, unless they have been added before."""
+    """Add events to the calling run's event log that say that its child run has ended or timed out.
+
+    Do nothing if the child has no outcome yet, if its end has already been logged, or if the caller has ended.
+    """
     if child.outcome is None or child.reported or caller.has_ended:
         return
     child.reported = True
@@ -34,7 +37,10 @@ def record_end(session: Session, caller: run_state.RunState, child: RunRow) -> N
 
 
 def report_of(session: Session, child: RunRow) -> wire.ChildReport:
-    """Return a callee's status, and the text that its caller's model reads: the output, or why the callee failed."""
+    """Return a child run's status, and the text that its caller's model reads: the output, or why the child failed.
+
+    A child that has no outcome is reported as stopped by its caller. A long failure text is stored in the database.
+    """
     outcome = child.outcome or CALLER_STOPPED
     if outcome.error is None:
         result = wire.CallResult(text=outcome.output or "")

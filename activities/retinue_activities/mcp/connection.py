@@ -87,10 +87,10 @@ class Connection:
         return await asyncio.to_thread(self._read_result, tool, result, output_schema)
 
     def _read_result(self, tool: str, result: dict[str, Any], output_schema: Schema | None) -> Any:
-        """Return the value in a `tools/call` result, or raise `ToolError` if the result reports an error.
+        """Return the value in an MCP `tools/call` result, without secrets. Raise `ToolError` if it reports an error.
 
         A value that does not match `output_schema` is still returned, with a logged warning, because the tool has
-        already run.
+        already run. A value that contains files is returned as text, together with those files.
         """
         if results.is_error(result):
             raise ToolError(self._redact(results.error_text(result)))
@@ -166,7 +166,7 @@ class Connection:
         self.may_have_new_tools = True
 
     def _report_unavailable(self, cause: str) -> NotStarted:
-        """Log why the server is unavailable, and return the error for the model, which leaves the cause out."""
+        """Log why the MCP server is unavailable, and return an error for the model to read, which omits the cause."""
         cause = self._redact(cause)[: limits.REASON_CHARACTERS]
         logger.warning("The MCP server %r is unavailable: %s", self._name, cause)
         return NotStarted(f"The MCP server '{self._name}' is unavailable.")

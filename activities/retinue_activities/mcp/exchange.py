@@ -52,7 +52,7 @@ class Exchange:
 
     @contextmanager
     def observed(self) -> Iterator[None]:
-        """Make this module's hooks record into this exchange while the `with` block runs.
+        """Store in this object the raw HTTP response and result of the MCP request that is sent inside the block.
 
         A context variable is enough for that, because the SDK sends each request in its caller's context.
         """
@@ -171,9 +171,10 @@ class Exchange:
 
 
 async def capture_response(response: httpx2.Response) -> None:
-    """Store the first HTTP response of a round trip in the current exchange. This is a hook for the HTTP client.
+    """Store an HTTP response in the `Exchange`, the object that tracks the MCP request in progress.
 
-    Redirects are skipped. Later responses belong to other messages, such as the client's answer to a ping.
+    This is a hook for the HTTP client. Only the first response to a POST that is not a redirect is kept, because later
+    responses belong to other messages, such as the client's answer to a ping.
     """
     exchange = _current.get()
     if exchange and response.request.method == "POST" and (exchange.response is None or exchange.response.is_redirect):
@@ -193,9 +194,10 @@ async def limit_response(response: httpx2.Response) -> None:
 
 
 async def capture_result(message: Any, send: Any) -> dict[str, Any]:
-    """Send an MCP message, and store its raw result in the current exchange. This is middleware for the SDK's client.
+    """Send an MCP message with `send`, and store its raw result in the `Exchange` that tracks the request in progress.
 
-    The SDK gets back a reduced result, so that it does not validate large or faulty content.
+    This is middleware for the SDK's client. For `tools/list` and `tools/call`, the SDK gets back a stripped-down
+    result, so that it does not validate large or faulty content.
     """
     exchange = None if message.is_notification else _current.get()
     if exchange:
@@ -212,9 +214,10 @@ async def capture_result(message: Any, send: Any) -> dict[str, Any]:
 
 
 def _reduce_entries(entries: list[Any]) -> Iterator[dict[str, Any]]:
-    """Yield the entries of a tool list, reduced to each tool's name and parameter schemas.
+    """Yield the entries of an MCP tool list, reduced to each tool's name and parameter schemas.
 
-    The SDK needs those schemas, because they say which arguments it must repeat in HTTP headers.
+    The SDK needs those schemas, because they say which arguments it must repeat in HTTP headers. An entry that is
+    malformed or too large is skipped.
     """
     for entry in entries:
         match entry:

@@ -98,7 +98,7 @@ def _read_tool(name: str, entry: dict[str, Any], redact: Redactor, problems: dic
 
 
 def _read_schema(raw: Schema, redact: Redactor, **overrides: str) -> Schema:
-    """Return a server's schema with secrets removed, known mistakes repaired and `overrides` set at its top level.
+    """Return an MCP tool's JSON schema with secrets removed, known mistakes repaired and `overrides` set at its top.
 
     Raises `ValueError` if the schema is too large or is still invalid.
     """

@@ -29,9 +29,10 @@ def error_text(result: Mapping[str, Any]) -> str:
 
 
 def value_of(result: Mapping[str, Any]) -> Any:
-    """Return a result's structured content, or its text if there is no structured content.
+    """Return an MCP tool result's structured content, or its text if there is no structured content.
 
     If the result has both, any text that does not just repeat the structured content is added under the key `_text`.
+    Otherwise structured content of the form `{"result": value}` is returned as just the value.
     """
     texts, structure = _split_content(result)
     if _unwrapped(structure) is None:
@@ -42,7 +43,10 @@ def value_of(result: Mapping[str, Any]) -> Any:
 
 
 def _split_content(result: Mapping[str, Any]) -> tuple[list[str], Any]:
-    """Split a result into its texts and its structured content, leaving out texts that only repeat that content."""
+    """Return the texts and the structured content (or `None`) of an MCP tool result.
+
+    Texts that only repeat the structured content are left out.
+    """
     content, structure = result.get("content") or [], result.get("structuredContent")
     texts = [_text_of(block) for block in (content if isinstance(content, list) else [content])]
     if structure is None and not texts:  # Some servers put their answer in fields of their own.
@@ -81,7 +85,10 @@ def _repeats(text: str, value: object) -> bool:
 
 
 def _text_of(block: object) -> str:
-    """Return the text that stands for one content block. Binary content becomes a file's handle, or a placeholder."""
+    """Return the text that the model reads for one content block of an MCP tool result.
+
+    Binary content becomes a reference to an attached file, or a placeholder if the content cannot be kept as a file.
+    """
     match block:
         case {"text": text} | {"resource": {"text": text}}:
             return _as_text(text)

@@ -45,7 +45,10 @@ def _repair_one_level(schema: Schema) -> Schema:
 
 
 def _modernize(schema: Schema) -> Schema:
-    """Rewrite one schema's keywords for draft 2020-12, and add the keywords that providers need."""
+    """Rewrite a JSON schema's keywords for draft 2020-12, and add the keywords that model providers need.
+
+    The schema is changed in place and returned. Its subschemas are not visited.
+    """
     schema.pop("$schema", None)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:

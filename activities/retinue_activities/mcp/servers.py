@@ -119,9 +119,10 @@ class McpServer:
         )
 
     def replaced_by(self, in_process: Any) -> "McpServer":
-        """Return a copy of this server that has the same options, but sends its requests to the `in_process` object.
+        """Return a copy of this MCP server with the same options, which sends its requests to `in_process` instead.
 
-        If `in_process` is `None`, the copy is always unavailable.
+        `in_process` is an MCP server object in this process, for tests. If it is `None`, the copy is always
+        unavailable.
         """
         clone = copy.copy(self)
         clone.__dict__.pop("_connection", None)
@@ -130,7 +131,7 @@ class McpServer:
         return clone
 
     def as_recorded(self, tools: Mapping[str, ListedTool]) -> "McpServer":
-        """Return a copy of this server that lists the given tools and never connects, for use in a trial."""
+        """Return a copy of this MCP server that lists the given tools and never connects, for use in a replay."""
         clone = self.replaced_by(None)
         clone._listing, clone._is_recorded = Listing(dict(tools)), True
         return clone
@@ -139,9 +140,9 @@ class McpServer:
         return [self.tool(name) for name in self._listing.tools]
 
     async def refresh(self) -> None:
-        """Fetch the server's list of tools if it was never fetched, may have changed, or is old.
+        """Fetch the MCP server's list of tools if it was never fetched, may have changed, or is old.
 
-        A list that is only old is fetched in the background, and stays in use meanwhile.
+        A list that is only old is fetched in the background, and stays in use meanwhile. A failed fetch raises nothing.
         """
         if self._is_recorded:
             return
@@ -184,7 +185,11 @@ class McpServer:
         return self._refreshing
 
     async def _update_listing(self) -> None:
-        """Fetch the list of tools, and log each new problem in it. If the fetch fails, the previous list is kept."""
+        """Fetch and cache the MCP server's list of tools, and log each new problem in it.
+
+        Also note any names in the `approval` option that match no tool. If the fetch fails, keep the old list and
+        raise.
+        """
         try:
             earlier, self._listing = self._listing, await self._connection.list_tools()
         finally:

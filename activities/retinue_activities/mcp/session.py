@@ -70,9 +70,9 @@ class Session:
             self.holder.cancel()
 
     async def _hold(self) -> None:
-        """Connect to the server and stay connected until cancelled.
+        """Connect to the MCP server and stay connected until cancelled.
 
-        If connecting fails, store the cause for `client`.
+        If connecting fails, raise nothing, but store the cause so that the `client` method can report it.
         """
         handshake, cause = Exchange("initialize"), "the connection was closed"
         try:

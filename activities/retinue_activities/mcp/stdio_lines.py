@@ -41,7 +41,10 @@ class _LineDecoder(codecs.IncrementalDecoder):
         return lines
 
     def _extend(self, piece: bytes) -> None:
-        """Add bytes to the current line. Once the line is over the size limit, keep only its start and its end."""
+        """Add bytes to the line being read. Once the line is over the size limit, keep only its start and its end.
+
+        Raises `BrokenResourceError`, which ends the session, if the line also exceeds the limit for a whole stream.
+        """
         self._size += len(piece)
         self._line += piece
         if self._size > STREAM_BYTES:
@@ -50,7 +53,10 @@ class _LineDecoder(codecs.IncrementalDecoder):
             del self._line[KIB:-KIB]  # A response's id is at the start or at the end of its line.
 
     def _finish(self, end: bytes) -> str:
-        """Add the last bytes of the current line, and return the decoded line, or its replacement if it is too long."""
+        """Add the last bytes of the line that is being read, and return the decoded line.
+
+        For a line that is too long, return a JSON-RPC error for the request that it answers, or else an empty string.
+        """
         self._extend(end)
         line, size, self._line, self._size = self._line, self._size, bytearray(), 0
         return line.decode(errors=self.errors) if size <= MESSAGE_BYTES else _error_in_place_of(bytes(line))

@@ -11,10 +11,10 @@ from retinue_registry.store.tree.run_state import RunState
 
 
 async def check_pins(installation: Installation, flow: FlowDefinition) -> None:
-    """Raise `RetinueError` if a step of the current root flow is pinned to a version that does not exist.
+    """Raise `RetinueError` if a step of the flow calls an agent or flow at a fixed version that does not exist.
 
-    For a new run, the check includes sub-flows. For a resume, it covers only the flow's own steps that are certain to
-    be still ahead.
+    Nothing is checked unless the current activity's run is a root run. For a new run, the check includes sub-flows. For
+    a run that resumes an earlier run, it covers only the flow's own steps that are certain to be still ahead.
     """
     if not flow.references():
         return

@@ -14,7 +14,11 @@ from retinue_registry.store.tree import run_state
 
 
 def find_or_create(session: Session, root: runs.NewRoot, attempt: repeats.ClientAttempt | None) -> RunRow:
-    """Return the run that has the root's id, or that the client's attempt repeats. Otherwise insert the root."""
+    """Insert and return the root run, or return the existing run if this start repeats an earlier start.
+
+    A start is a repeat if a run already has `root.id`, or if `attempt`, which identifies a client's request that gave
+    no run id, matches an earlier request.
+    """
     if attempt and (earlier := repeats.claim_earlier(session, attempt)):
         return earlier
     run = runs.create_root(session, root)

@@ -16,7 +16,11 @@ _TIME_LENGTH = len("2026-03-31T14:00:00Z")
 
 
 async def start_scheduled(installation: Installation, name: str, started_at: datetime) -> None:
-    """Create the row of the run that the schedule `name` has started. If it cannot run, record why and raise."""
+    """Insert the row for the current activity's run, whose workflow the schedule `name` has started.
+
+    If the run cannot start, record the firing as skipped, with the reason, and raise. If this worker only lacks a tool
+    or a provider, first leave the activity to another worker.
+    """
     run_id, database = current_run.run_id(), installation.database
     try:
         due_at = datetime.fromisoformat(run_id[-_TIME_LENGTH:])  # Temporal appends the scheduled time to the id.

@@ -36,10 +36,10 @@ class SearchAttributes:
         self._checking = asyncio.Lock()
 
     async def are_usable(self, client: Client, *, with_label: bool = False) -> bool:
-        """Return whether the server knows the attributes, after trying to register any that are missing.
+        """Return whether Temporal knows Retinue's search attributes, after trying to register any that are missing.
 
-        The label attribute is required only if `with_label` is true, because a server that was set up for Retinue 0.1.0
-        has all the others.
+        The answer is cached for a few seconds. `RetinueLabel` is required only if `with_label` is true, because a
+        server that was set up for Retinue 0.1.0 has all the others.
         """
         async with self._checking:
             if self._check_at <= time.monotonic():

@@ -35,7 +35,10 @@ def retryable(code: str, message: str, after: timedelta | None = None) -> Applic
 
 
 def leave_unanswered() -> NoReturn:
-    """End the current activity without replying to Temporal, because a reply would imply that its work has stopped."""
+    """End the current activity without replying to Temporal, because a reply would imply that its work has stopped.
+
+    A local activity has to reply, so it raises a retryable failure which says that the work has not stopped.
+    """
     if activity.info().is_local:  # A local activity must reply, so it reports its work as unconfirmed.
         raise retryable(UNCONFIRMED, "The work has not stopped.")
     activity.raise_complete_async()

@@ -25,8 +25,9 @@ def limit_messages(
 ) -> None:
     """Make reading `response` raise `refusal(cause)` once a message or the whole stream is too large.
 
-    `check` is called with each message before the reader gets the end of that message. The HTTP client has no hook
-    after decompression, so this function wraps the method that every way of reading goes through.
+    A message is the whole body, or one server-sent event of a stream. `check` is called with each message before the
+    reader gets the end of that message. The HTTP client has no hook after decompression, so this function wraps the
+    method that every way of reading goes through.
     """
     read_chunks, read_whole = response.aiter_bytes, response.aread
     is_read_whole = False  # The content type cannot tell a body from a stream, because a server can send any type.

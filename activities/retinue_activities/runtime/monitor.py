@@ -50,10 +50,10 @@ class RunMonitor:
 
     @contextmanager
     def subscribe(self, run_ids: Sequence[str], *, follows_text: bool = False) -> Iterator[Subscription]:
-        """Poll these runs for as long as the block runs.
+        """Poll the database for these runs while the block runs, and yield an object with which to wait for changes.
 
-        If `follows_text` is true, poll more often, and keep the runs marked as watched so that workers stream their
-        text.
+        Set `follows_text` if the caller shows the model's text as it is written. Polls are then more frequent, and the
+        runs are kept marked as watched, so that workers stream that text.
         """
         loop, subscription = asyncio.get_running_loop(), Subscription(run_ids, follows_text)
         poller = self._pollers.setdefault(loop, _Poller())
@@ -85,7 +85,7 @@ class RunMonitor:
                     renewed_at = started_at
 
     async def _notify(self, subscriptions: set[Subscription]) -> bool:
-        """Poll once, complete the futures whose conditions are met, and return whether there were any."""
+        """Read the subscribed runs once, wake each waiter whose condition is met, and return whether any was woken."""
         waiting = [(one.run_ids, *one._waiting) for one in subscriptions if one._waiting and not one._waiting[1].done()]
         if not waiting:
             return False

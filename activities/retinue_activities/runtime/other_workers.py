@@ -20,7 +20,10 @@ class NeedsOtherWorker(Exception):
     """This worker lacks a tool or a provider that the current activity needs, so another worker should run it."""
 
     def as_failure(self) -> ApplicationError:
-        """Return the activity failure that sends the activity back to the task queue."""
+        """Return the activity failure that sends the activity back to the task queue, for another worker to take.
+
+        For a regular activity, also count this try in a heartbeat.
+        """
         # A local activity would be retried on this same worker, so its workflow reruns it as a regular activity.
         if activity.info().is_local:
             return ApplicationError(
@@ -38,9 +41,10 @@ class OtherWorkers:
     """How long an activity may move from worker to worker. Time spent waiting in the task queue does not count."""
 
     def try_others(self, error: RetinueError) -> None:
-        """Raise `NeedsOtherWorker` if the error is about a tool or a provider that this worker lacks.
+        """Leave the current activity to another worker if `error` is about a tool or a provider that this worker lacks.
 
-        Do nothing once the activity has moved between workers for longer than `wait`.
+        This is done by raising `NeedsOtherWorker`. Do nothing for any other error, or once the activity has moved
+        between workers for longer than `self.wait`.
         """
         if (
             any(found.code in _MISSING_ON_WORKER_CODES for found in error.findings)

@@ -84,7 +84,8 @@ class ActivitySupervisor:
     async def _stop_and_confirm(self, task: asyncio.Task[Any]) -> None:
         """Cancel the task and wait for it to end.
 
-        If the task outlasts the run's cutoff, a root's grace period or the worker, end the activity without a reply.
+        Give up at the run's cutoff (the time at which Temporal times the run out), after a grace period if the run has
+        no cutoff, or when the worker shuts down. The activity then ends without telling Temporal that its work stopped.
         """
         self._ask_to_stop(task)
         give_up_at = self._state.cutoff or now() + _ROOT_GRACE

@@ -13,7 +13,10 @@ from retinue_registry.store.runs.tool_calls import ToolOutcome
 
 
 def denied(tool: str, *, reason: str = "", detail: str | None = None) -> ToolOutcome:
-    """Return the outcome of a call that an authorizer denied. The model reads `reason`, and the operator `detail`."""
+    """Return the outcome of a tool call that one of the app's `authorize` functions denied.
+
+    The model reads `reason`, and only the operator sees `detail`.
+    """
     return ToolOutcome(f"The call to '{tool}' was denied. {reason}".rstrip(), "denied", detail)
 
 
@@ -29,7 +32,7 @@ def unknown(tool: str, what_happened: str, failure: ToolFailure, detail: str | N
 
 
 def interrupted(tool: str) -> ToolOutcome:
-    """Return the outcome of a call whose earlier attempt started the body and gave no result, with no retries left."""
+    """Return the "outcome unknown" failure for a tool call that started, gave no result, and has no retries left."""
     return unknown(tool, "was interrupted", "interrupted")
 
 
@@ -46,9 +49,10 @@ def not_started(tool: str, why: str) -> ToolOutcome:
 
 
 def refused_retry(tool: str, refusal: ToolOutcome) -> ToolOutcome:
-    """Return the outcome of a call whose body started in an earlier attempt, and whose retry has now been refused.
+    """Return the outcome of a tool call whose tool ran in an earlier attempt, and whose retry was not allowed to start.
 
-    The model is told that the outcome is unknown, and only the operator sees the refusal.
+    `refusal` says why the retry did not start, and only the operator sees it. The model is told that the outcome is
+    unknown.
     """
     detail = "\n".join(filter(None, [refusal.detail, f"The retry was refused: {refusal.text}"]))
     # These failure codes are kept, because a flow uses the code to decide whether the step may be retried.

@@ -21,7 +21,8 @@ from retinue_registry.store.runs.tool_calls import ToolOutcome
 def prepare_call(tool: RemoteTool, call: Cleared, screening: Screening) -> wire.RemoteCall | ToolOutcome:
     """Return the request that tells the run's workflow to start the tool's activity or child workflow.
 
-    If the arguments have no JSON form or are too large, return an outcome that says the call did not run.
+    `call` has passed all checks, and `screening` holds its approval and any arguments that the approver edited. If the
+    arguments have no JSON form or are too large, return an outcome that says the call did not run.
     """
     try:
         args = tool.positional_arguments(call.args)

@@ -32,9 +32,10 @@ _LONGEST_SHOWN = 1200
 
 
 def caller_of(state: RunState) -> str:
-    """Return the string that identifies an agent's run in a recording, as stored in `RecordedCall.caller`.
+    """Return a key for an agent's run, by which a replay finds the tool calls that the matching earlier run made.
 
-    The string is made of the run's path in its tree and a short hash of the run's input.
+    The key is made of the run's path from its root run and a short hash of the run's input. It is stored in
+    `RecordedCall.caller`.
     """
     run = state.run
     start = f"{run.input.preview} {run.input.bytes}" if isinstance(run.input, StoredText) else run.input
@@ -54,10 +55,11 @@ class Replay:
     """The call's arguments as JSON. They have already passed validation."""
 
     async def outcome(self) -> ToolOutcome | None:
-        """Return the recorded outcome of the call, or `None` if the tool should really run.
+        """Return the outcome that an equal tool call had in the replayed recording, or `None` to really run the tool.
 
         A call that matches no recorded call really runs only if its tool is read-only and never needs approval. Any
-        other call without a match stops the whole trial.
+        other call without a match stops the root run and all runs under it. The current run is also stopped if the
+        recorded call ended its run, or if the call needs an approval that this run may not ask for.
         """
         found, run = await self._find_or_take(), self.state.run
         if not run.may_ask and (found.asked if found else self.tool.approval is True):
@@ -79,9 +81,10 @@ class Replay:
         return {"agent": self.state.run.name, "tool": tool_name_for_model(self.tool.name)}
 
     async def _find_or_take(self) -> RecordedCall | None:
-        """Return the recorded call that is assigned to this call, first assigning an unused, equal call if necessary.
+        """Return the call from the replayed recording whose result this tool call reuses, or `None` if none matches.
 
-        A call that was recorded for the same caller is preferred. Returns `None` if no unused call is equal.
+        If no recorded call is reserved for this call yet, reserve an unused one with the same agent, tool and
+        arguments. A call that was recorded for the same flow step or agent run is preferred.
         """
         read, tree, key = self.database.read, self.state.tree, self.call.key
         while (found := await read(recorded_calls.taken_by, tree, key, **self._tool_filter)) is None:
@@ -93,9 +96,10 @@ class Replay:
         return found
 
     async def _equal_calls(self, **filters: str) -> list[int]:
-        """Return the positions of unused recorded calls whose agent, tool and arguments equal this call's.
+        """Return the indexes, within the replayed recording, of the recorded calls that match this tool call.
 
-        Only the first page that has a match is returned. `filters` restricts the search further.
+        A recorded call matches if it has the same agent, tool and arguments, and no other call has reused its result
+        yet. Only the first page of rows that has a match is returned. `filters` are further column values to require.
         """
         after, wanted = -1, {**self._tool_filter, **filters, "taken_by": ""}
         while page := await self.database.read(recorded_calls.page, self.state.tree, after, **wanted):
@@ -125,7 +129,11 @@ class Replay:
         return is_equal
 
     def _take(self, session: Session, equal: Sequence[int]) -> None:
-        """Assign to this call one of the recorded calls at the positions in `equal`, unless it already has one."""
+        """Reserve one call of the replayed recording for this tool call, and log a `tool.started` event.
+
+        `equal` holds the matching calls' indexes in the recording. Do nothing if a recorded call is already reserved
+        for this call, or if other calls have reserved all of the matches.
+        """
         state = current_run.lock(session)
         if recorded_calls.taken_by(session, state.tree, self.call.key, **self._tool_filter):
             return
@@ -135,9 +143,10 @@ class Replay:
             events.add(session, state.run, "tool.started", tool=self.tool.name, attempt=1, recorded=True)
 
     def _count_earlier_duplicates(self, session: Session) -> int:
-        """Count the identical calls that come earlier in the same turn and have no recorded call assigned yet.
+        """Count the identical tool calls earlier in the same model response that have not reserved a recorded result.
 
-        The calls of a turn run concurrently. Skipping this many matches gives them their results in the recorded order.
+        The calls of one response run concurrently. Skipping this many matches in the replayed recording gives the calls
+        their results in the recorded order.
         """
         response_id, index = messages.split_call_key(self.call.key)
         if self.call.step or not (response := messages.find(session, response_id)):
@@ -149,7 +158,10 @@ class Replay:
         return sum(not recorded_calls.taken_by(session, self.state.tree, key, **self._tool_filter) for key in like)
 
     def _divergence(self, session: Session) -> Outcome:
-        """Return the trial's failure for a call with no match. The message shows the most similar recorded call."""
+        """Return the failed outcome for a run whose tool call matches no call in the recording that is being replayed.
+
+        The message shows the most similar recorded call.
+        """
         made = _format_call(self.state.run.name, self.tool.name, json_values.loads(self.args))
         nearest = "The recording has no tool calls."
         for wanted in (self._tool_filter, {"agent": self.state.run.name}, {}):

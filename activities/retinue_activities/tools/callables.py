@@ -117,9 +117,10 @@ def globals_of(function: object) -> dict[str, Any]:
 
 
 def enclosing_locals(function: object, annotations: str) -> dict[str, Any]:
-    """Return the local variables that `annotations` mentions, from the functions that enclose a nested function.
+    """Return the local variables of the functions enclosing `function` whose names occur in the text `annotations`.
 
-    Only enclosing functions that are still on the call stack are searched.
+    They are needed to resolve a nested function's type annotations. Only enclosing functions that are still on the call
+    stack are searched.
     """
     *_, written = _layers(function)
     qualified_name, names = getattr(written, "__qualname__", ""), set(re.findall(r"\w+", annotations))

@@ -69,7 +69,8 @@ def with_distinct_keys(pairs: Iterable[tuple[str, object]]) -> dict[str, object]
 def from_pydantic_ai(value: object) -> Any:
     """Convert Pydantic AI's `BinaryContent` to a `File`, and its `ToolReturn` to the value inside.
 
-    Any other value is returned unchanged.
+    A `ToolReturn` that also has content becomes `{"result": ..., "content": ...}`. Any other value is returned
+    unchanged.
     """
     if not type(value).__module__.startswith("pydantic_ai."):
         return value
@@ -106,7 +107,7 @@ def _columns(row: Any) -> Sequence[str]:
 
 
 def _is_collection(value: object) -> bool:
-    """Return whether the value should be shown as its items, and not as its text."""
+    """Return whether a value in a tool's result should be shown to the model as its items, and not as `str(value)`."""
     if isinstance(value, UserString):
         return False
     if isinstance(value, Mapping | Sequence | Set | MappingView | Iterator | AsyncIterable):

@@ -90,7 +90,7 @@ class PydanticAiTool(Tool):
 def adapt_tool(given: Any, name: str | None, timeout: timedelta, **options: Any) -> PydanticAiTool:
     """Convert a `pydantic_ai.Tool`, or a function that takes a `RunContext`, to a Retinue tool.
 
-    If the Pydantic AI tool sets its own timeout or `requires_approval`, that setting overrides the option given here.
+    If the Pydantic AI tool has its own timeout, or has `requires_approval=True`, that overrides the option given here.
     """
     try:
         tool = given if isinstance(given, pydantic_ai.Tool) else pydantic_ai.Tool(given, takes_ctx=True)

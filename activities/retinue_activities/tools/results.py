@@ -56,10 +56,11 @@ def as_text(value: object) -> Rendered:
 
 
 async def call_and_render(body: Callable[[], object], stop: threading.Event, returned: threading.Event) -> Rendered:
-    """Call a tool's body, and convert its return value to text. Setting `stop` aborts the conversion.
+    """Call `body`, a tool's function with its arguments bound, and convert the return value to text for the model.
 
-    `returned` is set as soon as the body has returned, so that the caller can tell a slow body from a slow conversion.
-    Raises the body's own exception, or `UnreadableResult` if the conversion fails.
+    Setting `stop` aborts the conversion. `returned` is set as soon as the body has returned, so that the caller can
+    tell a slow body from a slow conversion. Raises the body's own exception, or `UnreadableResult` if the conversion
+    fails.
     """
     reader = _Reader(stop)
 
@@ -93,9 +94,9 @@ class _Reader:
         """The async iterators that are still to be read, each with the list in `_data` that will get its items."""
 
     def start(self, value: object) -> "Rendered | _Reader":
-        """Read the value and return its text. If the value holds async iterators, return this reader instead.
+        """Convert a tool's return value to text for the model, or return `self` if the value holds async iterators.
 
-        The caller must then await `finish`, which reads those iterators.
+        In the second case the caller must await `finish`, which reads those iterators and returns the text.
         """
         if isinstance(value := from_pydantic_ai(value), str):
             return Rendered(well_formed(value), False)
@@ -146,7 +147,7 @@ class _Reader:
         return self._size > limits.TEXT_BYTES
 
     def _to_plain(self, value: object) -> Any:
-        """Convert a value to data of JSON's types, recursively, and add its size to the running total."""
+        """Convert a value to data of JSON's types, recursively, and add its size to the result's size so far."""
         if isinstance(value, Enum):
             return self._to_plain(value.value)
         if isinstance(value, str):
@@ -176,7 +177,11 @@ class _Reader:
             self._ancestors.discard(id(value))
 
     def _integer(self, value: int) -> int | str:
-        """Return the integer, or its digits as a string if it is too long for Python's JSON parser."""
+        """Return the integer, or its digits as a string if it is too long for Python's JSON parser.
+
+        The digits count towards the size of the tool's result. Raises `ValueError` if there are too many to print
+        quickly.
+        """
         digits = int(value.bit_length() * _DIGITS_PER_BIT) or 1
         if digits > _MAX_DIGITS:
             raise ValueError(f"An integer has more than {_MAX_DIGITS:,} digits.")

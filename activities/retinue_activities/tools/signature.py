@@ -67,7 +67,7 @@ class Signature:
 
     @cached_property
     def hints(self) -> dict[str, Any]:
-        """Return the resolved type of each parameter. A parameter whose default is `None` also accepts `None`.
+        """Return the resolved type of each parameter that the model supplies. A default of `None` also allows `None`.
 
         Read this only after the function's module is fully imported, because annotations may name types defined later.
         """
@@ -107,7 +107,7 @@ class Signature:
         return callables.fixed_keywords(self._function) | ({self.context.name} if self.context else set())
 
     def bind(self, context: ToolContext, args: Mapping[str, Any]) -> Callable[[], object]:
-        """Return a callable without parameters that calls the tool's function with this context and these arguments."""
+        """Return a no-argument callable that calls the tool's function with `args`, and `context` if it takes one."""
         # A default in a class's signature may be a placeholder for a factory, so let the class fill in its defaults.
         if callables.is_class(self._function):
             args = {name: value for name, value in args.items() if not self.is_default(name, value)}
@@ -115,7 +115,10 @@ class Signature:
         return partial(self._function, *positional, **keywords)
 
     def argument_problem(self, names: Collection[str]) -> str | None:
-        """Return an error message if `names` has an unknown argument or lacks a required one, or else `None`."""
+        """Return an error message if a call with these argument names has an unknown argument or lacks a required one.
+
+        Otherwise return `None`. Nothing is checked if the tool's only parameter is a pydantic model or the like.
+        """
         if len(self.parameters) == 1 and _is_model(*self.hints.values()):
             return None  # The pydantic model's fields are the arguments, and only validation knows their names.
         known = {field.alias or name: field for name, field in self.fields.items()}

@@ -98,7 +98,10 @@ class Tool:
         return repr(HANDLE_PATTERN) in repr(self.definition.parameters_json_schema)
 
     def argument_problem(self, names: Collection[str]) -> str | None:
-        """Return an error message if `names` has an unknown argument or lacks a required one, or else `None`."""
+        """Return an error message if a call with these argument names has an unknown argument or lacks a required one.
+
+        Otherwise return `None`. Nothing is checked if the tool's only parameter is a pydantic model or the like.
+        """
         return self._signature.argument_problem(names)
 
     def parse(self, args: str) -> dict[str, Any]:

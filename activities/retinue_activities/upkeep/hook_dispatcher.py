@@ -53,7 +53,10 @@ class HookDispatcher:
         self._deps = deps
 
     async def run(self) -> None:
-        """Deliver events until cancelled, and periodically delete the events for which this worker has no hook."""
+        """Deliver the task queue's stored events to the app's hooks (its `app.on` functions), until cancelled.
+
+        Events for which this worker has no hook are deleted periodically.
+        """
         cleanup_at = 0.0
         while True:
             with logging_failure("Calling hooks"):
@@ -64,7 +67,7 @@ class HookDispatcher:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def drain(self, grace: timedelta) -> None:
-        """Deliver the events that are due now, and wait up to `grace` for the hooks to return.
+        """Call the app's hooks for the events that are due now, wait up to `grace`, and cancel the calls still running.
 
         This is for a worker that lives only as long as one run. Undelivered events wait for the next worker.
         """
@@ -76,7 +79,10 @@ class HookDispatcher:
             delivery.cancel()
 
     async def _dispatch(self) -> None:
-        """Turn new events into deliveries, and start as many due deliveries as each hook has free slots."""
+        """Store one delivery row for each new event and each of its hooks, and start the deliveries that are due.
+
+        Each hook has a limit on concurrent calls, and deliveries beyond that limit wait for a later poll.
+        """
         if len(self._hook_calls) > 0 and await self._database.read(
             hook_outbox.has_events, self._task_queue, self._hooks
         ):
@@ -89,7 +95,10 @@ class HookDispatcher:
                 delivery.add_done_callback(calls.deliveries.discard)
 
     async def _deliver(self, calls: _HookCalls, entry: DeliveryRow) -> None:
-        """Lease a delivery, call its hook, and record the result. Return only once the hook's call has ended."""
+        """Call a hook with the event in `entry`, and record the result. Return only once the hook's call has ended.
+
+        The row is leased first, and nothing is done if another worker already holds the lease.
+        """
         with logging_failure("Calling hooks"):
             if not await self._database.write(hook_outbox.lease, entry, 2 * _HOOK_TIMEOUT):
                 return
@@ -104,7 +113,10 @@ class HookDispatcher:
         await user_code.call(hook, await self._database.read(self._build_event, entry))
 
     async def _record_result(self, entry: DeliveryRow, succeeded: bool) -> None:
-        """Delete a delivery that succeeded or has no attempts left. Otherwise schedule its retry, with backoff."""
+        """Delete the row for delivering an event to a hook if the call succeeded or has no attempts left.
+
+        Otherwise schedule a retry, with backoff.
+        """
         if not succeeded and entry.attempts + 1 < _ATTEMPTS:
             delay = min(timedelta(seconds=2**entry.attempts), _LONGEST_BACKOFF)
             return await self._database.write(hook_outbox.postpone, entry, delay)

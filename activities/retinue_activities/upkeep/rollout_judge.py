@@ -15,23 +15,31 @@ _INTERVAL_SECONDS = 1
 
 
 async def judge_rollouts(installation: Installation, task_queue: str) -> None:
-    """Judge the running rollouts at a fixed interval, until the task is cancelled."""
+    """Check each running rollout (a gradual release of new versions) at a fixed interval, until cancelled.
+
+    Each check stops the rollout, moves it to its next step or completes the release, if its runs' results call for it.
+    """
     while True:
         await judge_running_rollouts(installation, task_queue)
         await asyncio.sleep(_INTERVAL_SECONDS)
 
 
 async def judge_running_rollouts(installation: Installation, task_queue: str) -> None:
-    """Count the ended trees of every running rollout, and stop, advance or release the rollout if that is due."""
+    """Count the newly ended root runs of each running rollout (a gradual release of new versions), and act on them.
+
+    If the results call for it, the rollout is stopped, moved to its next step, or completed by releasing its versions.
+    `task_queue` is this worker's queue. Errors are logged, and not raised.
+    """
     with logging_failure("Reading the rollouts"):
         for rollout in await installation.database.read(samples.running_rollouts):
             await _judge(installation, rollout.label, is_own_queue=rollout.task_queue == task_queue)
 
 
 async def _judge(installation: Installation, label: str, *, is_own_queue: bool) -> None:
-    """Count all waiting trees of one rollout, and release its label if the last step has passed.
+    """Count the newly ended root runs of the rollout (gradual release) of `label`, and stop or advance it if due.
 
-    `is_own_queue` says whether the rollout was started for this worker's task queue.
+    If the last step has passed, release the label's versions. `is_own_queue` says that the rollout was started for this
+    worker's task queue. Only then may a failed check of those versions on this worker stop the rollout.
     """
     with logging_failure(f"Judging the rollout of {label!r}"):
         while (due := await installation.database.write(judging.judge, label)) == "judge_again":

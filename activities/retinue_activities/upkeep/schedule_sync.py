@@ -45,7 +45,10 @@ async def keep_schedules(executions: Executions, task_queue: str) -> None:
 
 
 async def sync_schedules(executions: Executions, task_queue: str, *, check_all: bool = False) -> None:
-    """Create, update or delete the Temporal schedule of each changed row, or of every row if `check_all` is set."""
+    """Create, update or delete Temporal's schedules to match the task queue's schedule rows in the database.
+
+    Only rows that changed since their last sync are handled, unless `check_all` is set.
+    """
     for row, schedule_id in await executions.database.read(schedules.rows_to_sync, task_queue, check_all):
         with logging_failure(f"Syncing the schedule {row.name!r} to Temporal"):
             has_written = await _sync_schedule(executions, row, schedule_id)
@@ -64,10 +67,10 @@ async def describe(client: temporal.Client, schedule_id: str) -> temporal.Schedu
 
 
 async def _sync_schedule(executions: Executions, row: ScheduleRow, schedule_id: str) -> bool:
-    """Make Temporal's schedule match the row, and return whether anything had to be written.
+    """Create, update or delete Temporal's schedule to match the row, and return whether anything had to be written.
 
     A schedule that already has the row's revision is left alone, so a pause made in Temporal's Web UI lasts until the
-    row next changes.
+    row next changes. If the task queue has changed, workflows that no worker has picked up are terminated.
     """
     client = executions.client
     handle, found = client.get_schedule_handle(schedule_id), await describe(client, schedule_id)
