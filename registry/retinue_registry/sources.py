@@ -89,7 +89,10 @@ class Layer(Protocol):
     async def find(self, name: str, version: int | None = None) -> AgentVersion | None: ...
 
     async def list(self, wanted: Listing) -> Iterable[AgentVersion]:
-        """Return at least the wanted definitions, in any order. A layer that cannot filter returns all it has."""
+        """Return this source's current definitions, in any order, including at least the page that `wanted` describes.
+
+        A source that cannot filter returns all its definitions.
+        """
 
     async def names(self) -> Iterable[str]: ...
 
@@ -174,7 +177,10 @@ class ForgivingLayer:
         return await self._unless_failed(self.layer.names) or ()
 
     async def _unless_failed(self, lookup: Callable[[], Awaitable[T]]) -> T | None:
-        """Return the lookup's result, or `None` if the source fails now or has failed before."""
+        """Return the result of `lookup`, or `None` if this source of definitions fails now or has failed before.
+
+        The first `source_error` is added to `failures`. Any other error is raised.
+        """
         try:
             return None if self.has_failed else await lookup()
         except RetinueError as error:
@@ -217,9 +223,9 @@ class Catalog:
         return sorted({name for layer in self._layers for name in await layer.names()})
 
     async def find(self, reference: CallableAgentReference) -> AgentVersion | None:
-        """Return the definition that the reference would run, or `None` if there is none.
+        """Return the definition that a `name` or `name@version` reference stands for, or `None` if there is none.
 
-        A pinned version is looked up only in the source that owns the name, and never falls back to another version.
+        A version is looked up only in the first source that has the name, and never falls back to another version.
         """
         if (owner := await self._find_owner(reference.name)) is None:
             return None
@@ -270,7 +276,7 @@ class Catalog:
         return found.definition.description if found else ""
 
     async def _next_batch(self, wanted: Listing) -> list[AgentVersion]:
-        """Return the next definitions in name order, each from the source that owns its name.
+        """Return a page of current definitions in name order, each from the highest-priority source that has its name.
 
         The result may include definitions that are not of the wanted kind.
         """
@@ -282,7 +288,7 @@ class Catalog:
         return [winners[name] for name in sorted(winners)[: wanted.limit]]
 
     async def _find_owner(self, name: str) -> tuple[Layer, AgentVersion] | None:
-        """Return the first layer in priority order that has this name, with its current version of the definition."""
+        """Return the highest-priority source of definitions that has this name, with its current version, or `None`."""
         for layer in self._layers:
             if found := await layer.find(name):
                 return layer, found

@@ -103,13 +103,19 @@ class Compiler:
                 yield Finding("unknown_tool", f"There is no tool named '{name}'.{fix}", path)
 
     def _check_pins(self, definition: Definition) -> Iterator[Finding]:
-        """Yield a finding for each callee that is pinned to a version which can never exist."""
+        """Yield a finding for each call to an agent or a flow that asks for a version which can never exist.
+
+        Such a version is below 1, or belongs to a definition in code, which has no versions.
+        """
         for path, callee in definition.references().items():
             if problem := invalid_pin(callee, CODE if callee.name in self.code_agents else None):
                 yield Finding("callable_agent_version_invalid", problem, f"{path}.version")
 
     def _check_wait_limits(self, definition: AgentDefinition) -> Iterator[Finding]:
-        """Yield findings if `child_deadline` or `wait_timeout` is out of range, or they are in the wrong order."""
+        """Yield findings if `child_deadline` or `wait_timeout` is out of range, or they are in the wrong order.
+
+        `child_deadline` limits a called agent's run. `wait_timeout` limits the caller's wait, and must be the longer.
+        """
 
         def describe(field: str, value: timedelta) -> str:
             inherited = getattr(definition.sub_agents, field) is None

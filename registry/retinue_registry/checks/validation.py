@@ -32,7 +32,7 @@ class Validator:
     """All agents, as they would be after the definitions are saved."""
 
     async def check(self, agents: Sequence[AgentVersion]) -> Report:
-        """Return all errors and warnings for these definitions."""
+        """Return a report of the errors and warnings in these definitions and in their calls to other definitions."""
         report = Report()
         own_findings = await asyncio.to_thread(lambda: [self.compiler.findings(agent.definition) for agent in agents])
         for agent, findings in zip(agents, own_findings, strict=True):
@@ -69,7 +69,10 @@ class Validator:
             report.warnings += self._timeout_warnings(caller, path, callee.definition)
 
     def _approval_warnings(self, caller: Definition, path: str, callee: Definition) -> Iterator[Finding]:
-        """Warn about each of the callee's tools that may need approval, if the caller does not let callees ask."""
+        """Warn about each of the callee's tools that may need approval, if the caller does not let callees ask for it.
+
+        `path` is the field of the caller's definition that names the callee. A calling flow gets no warnings.
+        """
         if caller.kind == "flow" or caller.sub_agents.approvals == "escalate":
             return
         for name in callee.tool_references().values():

@@ -59,7 +59,8 @@ def run(work: Callable[..., Iterator[T]], *args: object, seconds: float) -> list
     """Run the generator `work(*args)` in a child process, and return the values that it yields.
 
     The process is killed after `seconds` of processor time, and the values yielded until then are returned. `work` must
-    not yield `None`, which marks the end of the results.
+    not yield `None`, which marks the end of the results. If no child process can start, `work` runs in this process
+    with no time limit.
     """
     try:
         process = _ready_process(work)

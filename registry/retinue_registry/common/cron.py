@@ -67,12 +67,15 @@ class Cron:
         return (time for time in self.parsed(after) if time.timestamp() > after.timestamp())
 
     def is_repeated(self, time: datetime) -> bool:
-        """Return whether `time` repeats a local time after the clocks went back, and the job must not run again."""
+        """Return whether `time` is the second occurrence of a local time, at which the job must not run again.
+
+        A local time occurs twice when the clocks go back.
+        """
         is_second = time.astimezone(ZoneInfo(self.timezone)).fold
         return bool(is_second) and next(self.times(time - timedelta(seconds=1))).timestamp() != time.timestamp()
 
     def calendars(self) -> list[Calendar]:
-        """Return the calendars that together cover the line's times.
+        """Convert the cron line to calendars, which are sets of minutes, hours, days, months and weekdays to run at.
 
         A line that names both days of the month and days of the week matches either, so it needs two calendars.
         """

@@ -72,7 +72,7 @@ def format_duration(duration: timedelta) -> str:
 
 
 def format_rough_duration(duration: timedelta, units: int = 2) -> str:
-    """Format a duration with only its largest units, such as `6d23h`."""
+    """Format a duration with only its largest units, such as `6d23h`. `units` is the number of units to keep."""
     exact = format_duration(timedelta(seconds=max(0, round(duration.total_seconds()))))
     return "".join(re.findall(r"\d+[a-z]", exact)[:units])
 

@@ -81,7 +81,10 @@ def shortened(text: str, length: int = _LONGEST_MESSAGE) -> str:
 
 
 def with_advice(findings: Iterable[Finding], advice: Mapping[Remedy, str]) -> list[Finding]:
-    """Return the findings, with the sentence that `advice` has for each finding's remedy appended to its message."""
+    """Return the findings, each with a sentence of advice appended to its message if `advice` has one for its remedy.
+
+    A remedy names the action that fixes a finding, such as listing the versions.
+    """
     return [
         replace(found, message=f"{found.message} {advice[found.remedy]}")
         if found.remedy and found.remedy in advice

@@ -65,7 +65,10 @@ def parse_input(model: type[Model], value: object) -> Model:
 
 
 def more_problems_finding(problems: int) -> list[Finding]:
-    """Return a finding that says how many problems are not shown, or no finding if `MOST_FINDINGS` covers them all."""
+    """Return a list of one finding that says how many problems are not shown, given the total number of `problems`.
+
+    The list is empty if the total is at most `MOST_FINDINGS`, the number that are shown.
+    """
     message = f"There are {problems - MOST_FINDINGS:,} more problems. Fix the ones above first."
     return [Finding("invalid_field", message)] if problems > MOST_FINDINGS else []
 

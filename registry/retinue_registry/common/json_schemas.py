@@ -86,7 +86,10 @@ def problems_of_each(schema: Mapping[str, Any], values: Sequence[Any]) -> list[l
 
 
 def schema_problem(schema: Mapping[str, Any], most_subschemas: int = _MAX_SUBSCHEMAS) -> str | None:
-    """Return the reason why the schema cannot be used, or `None` if the schema is valid."""
+    """Return the reason why the schema cannot be used, or `None` if the schema is valid.
+
+    A schema is also refused if it expands to more than `most_subschemas` parts when its references are followed.
+    """
     if isinstance((compiled := _compile_schema(schema)).validator, str):
         return compiled.validator
     return _too_many_subschemas(most_subschemas) if compiled.largest_expansion > most_subschemas else None

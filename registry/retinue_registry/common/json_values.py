@@ -58,7 +58,7 @@ def dumps(value: object) -> str:
 
 
 def same(first: object, second: object) -> bool:
-    """Return whether two values are equal as JSON. Unlike in Python, `1` does not equal `true`."""
+    """Return whether two values have the same JSON text, ignoring key order. So `1` equals neither `true` nor `1.0`."""
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 

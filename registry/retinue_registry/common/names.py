@@ -108,9 +108,10 @@ def new_run_id(name: str, unique: str) -> str:
 
 
 def shown_tool_name(name: str) -> str:
-    """Return a tool's name with only the characters and the length that providers accept.
+    """Return a tool's name with unsupported characters replaced by underscores, and cut to the length providers accept.
 
-    The names of an MCP server's tools can be too long, or contain other characters.
+    The names of an MCP server's tools can be too long, or contain other characters. A checksum is appended if anything
+    but the first dot had to change.
     """
     shown = _UNPORTABLE_CHARACTER.sub("_", name[: NAME_CHARACTERS + 1])
     is_plain = shown == name.replace(".", "_", 1) and len(shown) <= NAME_CHARACTERS
@@ -118,7 +119,10 @@ def shown_tool_name(name: str) -> str:
 
 
 def portable_tool_name(name: str) -> str:
-    """Return a tool name that every provider accepts. Some refuse a name that starts with a digit or a dash."""
+    """Return the name unchanged if every model provider accepts it, or else as `tool_<cleaned name>_<checksum>`.
+
+    Some providers refuse a name that starts with a digit or a dash.
+    """
     if _PORTABLE_TOOL_NAME.fullmatch(name):
         return name
     return _with_checksum(f"tool_{_UNPORTABLE_CHARACTER.sub('_', name[:NAME_CHARACTERS])}", name)

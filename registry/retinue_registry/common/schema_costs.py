@@ -35,7 +35,7 @@ class SchemaCosts:
 
     @property
     def largest_expansion(self) -> float:
-        """The largest number of subschemas that any part expands to when its references are followed.
+        """The largest number of subschemas that any part of the JSON Schema expands to when references are followed.
 
         A recursive part would expand forever, so its count includes only the subschemas that apply to the same value,
         as those of `allOf` do.
@@ -46,7 +46,7 @@ class SchemaCosts:
 
     @property
     def max_passes(self) -> float:
-        """An upper bound on how many times a check reads the value, or infinity if no bound is known."""
+        """An upper bound on how many times validation against this schema reads a value, or infinity if unknown."""
         # If a part sets its own base URI, the target of a reference depends on the schema's draft.
         has_own_base = any(base for _, base in self._parts)
         if has_own_base or any(_UNPREDICTABLE & part.keys() for part, _ in self._parts):

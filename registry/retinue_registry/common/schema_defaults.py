@@ -27,7 +27,8 @@ def same_defaults(first: Mapping[str, Any], second: Mapping[str, Any], args: Any
 def _fill(root: Mapping[str, Any], schemas: list[Any], value: Any, unknown: list[str]) -> Any:
     """Return the value with the defaults of `schemas` filled in.
 
-    The name of each omitted field for which the schemas give no default is appended to `unknown`.
+    The name of each omitted field for which the schemas give no default is appended to `unknown`. `root` is the whole
+    JSON Schema, in which references are resolved.
     """
     if isinstance(value, list):
         items = [one["items"] for one in _applicable_schemas(root, schemas, value) if "items" in one]

@@ -149,7 +149,7 @@ def _named_draft(schema: Schema) -> str | None:
 
 
 def _with_standard_uris(schema: Schema) -> Schema:
-    """Remove the schema's `$schema`, and percent-encode its id and its reference."""
+    """Remove the schema's `$schema` and percent-encode its `$id`, `id` and `$ref`, in place. Return the schema."""
     # The caller has already chosen the draft, and `jsonschema_rs` would try to look up a draft that it does not know.
     schema.pop("$schema", None)
     for keyword in ("$id", "$ref", "id"):

@@ -76,9 +76,10 @@ class _NumberConverter:
         self._checks_booleans = checks_booleans
 
     def convert(self, value: Any, schemas: Iterable[object], path: tuple[int | str, ...]) -> Any:
-        """Return the value with each `_Fraction` turned into a string (for a `Decimal`) or into a float.
+        """Return parsed JSON with each non-integer number as a string if its schema is a `Decimal`, or else as a float.
 
-        `schemas` are the schemas that the value may fit, and `path` locates the value in error messages.
+        `schemas` are the schemas that the value may fit, and `path` locates the value in error messages. If booleans
+        are checked, a boolean where the schema expects a number raises `Mismatch`.
         """
         if not isinstance(value, dict | list | bool | _Fraction):
             return value

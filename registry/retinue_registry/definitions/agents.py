@@ -108,7 +108,7 @@ class AgentDefinition(JsonModel):
         return {f"tools[{index}]": name for index, name in enumerate(self.tools)}
 
     def with_references(self, by_path: Mapping[str, CallableAgentReference]) -> Self:
-        """Return a copy of the definition whose callees are replaced by the values of `by_path`."""
+        """Return a copy of the definition whose `callable_agents` are the values of `by_path`, in order."""
         return self.model_copy(update={"callable_agents": tuple(by_path.values())})
 
     def to_document(self) -> dict[str, Any]:
@@ -145,7 +145,11 @@ class AgentDefinition(JsonModel):
 
 
 def wait_limits(graph: AgentGraphOptions, settings: SubAgentSettings) -> tuple[timedelta, timedelta]:
-    """Return the `child_deadline` and `wait_timeout` of a caller with these settings, with defaults filled in."""
+    """Return how long a called agent may run (`child_deadline`) and how long its caller waits (`wait_timeout`).
+
+    The caller's `settings` override the installation's defaults in `graph`. If neither sets a `wait_timeout`, it is 30
+    seconds more than the installation's `child_deadline`.
+    """
     fallback = graph.wait_timeout
     if fallback is None:
         fallback = graph.child_deadline + timedelta(seconds=30)

@@ -39,7 +39,10 @@ class Budget(Frozen):
 
 
 def parse_limits(**given: str | None) -> dict[str, str | None]:
-    """Convert limits that a person typed to a budget's fields. `none` removes a limit, and `None` omits the field."""
+    """Convert the limits that a person typed, given by field name, to the fields of a budget.
+
+    The text "none" or "null" becomes `None`, which means no limit. An argument that is `None` is left out.
+    """
     return {
         name: None if text.lower() in ("none", "null") else text for name, text in given.items() if text is not None
     }

@@ -191,7 +191,10 @@ Definition = AgentDefinition | FlowDefinition
 
 
 def parse_definition(value: object) -> Definition:
-    """Build a flow from plain values if their `kind` is `flow`, and otherwise an agent. Raise `CompilationError`."""
+    """Build a flow from plain values if their `kind` is `flow`, and otherwise an agent.
+
+    Raises `CompilationError` if the values are invalid.
+    """
     is_flow = isinstance(value, Mapping) and kind_of(value) == "flow"
     return parse(FlowDefinition, value) if is_flow else parse(AgentDefinition, value)
 

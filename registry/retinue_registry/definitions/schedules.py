@@ -99,6 +99,9 @@ class ScheduleDefinition(JsonModel):
 
 
 def parse_document(value: object) -> Definition | ScheduleDefinition:
-    """Build an agent, a flow or a schedule from plain values, according to their `kind`. Raise `CompilationError`."""
+    """Build an agent, a flow or a schedule from plain values, according to their `kind`.
+
+    Raises `CompilationError` if the values are invalid.
+    """
     is_schedule = isinstance(value, Mapping) and kind_of(value) == "schedule"
     return parse(ScheduleDefinition, value) if is_schedule else parse_definition(value)

@@ -220,7 +220,10 @@ def branches_of(step: _Nested) -> dict[str, Sequence[Any]]:
 def walk_steps(
     steps: Sequence[S], path: str = "steps", parent: LocatedStep[S] | None = None
 ) -> Iterator[LocatedStep[S]]:
-    """Yield each of these steps and every step nested in them, with its location, in the order written."""
+    """Yield each of these steps and every step nested in them, with its location, in the order written.
+
+    `path` is the path of the list `steps` in the definition, and `parent` is the step that holds the list.
+    """
     for index, step in enumerate(steps):
         yield (located := LocatedStep(step, f"{path}[{index}]", parent, path))
         for field, inner in branches_of(step).items():

@@ -15,7 +15,7 @@ _allowance: ContextVar[int] = ContextVar("allowance")
 
 @contextmanager
 def limiting_output(size: int) -> Iterator[None]:
-    """Limit the filters that run inside this context to producing `size` characters and list items in total."""
+    """Limit the template filters that run in this context to producing `size` characters and list items in total."""
     token = _allowance.set(size)
     try:
         yield
@@ -37,14 +37,14 @@ def _to_json(value: Any) -> str:
 
 
 def _count_output(size: int) -> None:
-    """Subtract `size` from what the filters may still produce. Raise `ValueError` if that exceeds the limit."""
+    """Count `size` characters or list items toward the template filters' output limit. Raise `ValueError` past it."""
     _allowance.set(_allowance.get() - max(size, 0))
     if _allowance.get() < 0:
         raise ValueError("The result is too large. Compute it in a tool.")
 
 
 def _expect(kind: type, value: Any) -> Any:
-    """Return the value if it has the type that a filter takes, and otherwise raise `TypeError`."""
+    """Return a template filter's input `value` if it is an instance of `kind`, and otherwise raise `TypeError`."""
     if not isinstance(value, kind):
         as_text(value)  # A missing value raises its own error here, which names the missing field.
         raise TypeError(f"The filter takes {json_values.kind_of(kind())}, not {json_values.kind_of(value)}.")

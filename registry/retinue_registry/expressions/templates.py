@@ -216,7 +216,10 @@ def _compile(expression: Any) -> TemplateExpression:
 
 
 def _reads(node: nodes.Node, fields: tuple[object, ...]) -> Iterator[Read]:
-    """Yield each use of a variable under a syntax node. `fields` are the constant lookups that follow the node."""
+    """Yield each use of a variable in a Jinja syntax node, with the fields that are read from the variable.
+
+    `fields` are the lookups that are applied to the node's result, such as `("b", "c")` for the `a` in `a.b.c`.
+    """
     if isinstance(node, nodes.Name):
         yield Read(node.name, fields)
     elif isinstance(node, nodes.Getattr):

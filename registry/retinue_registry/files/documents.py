@@ -119,7 +119,10 @@ class _NodeBuilder:
             raise _InvalidFile("There is a control character in the text. Remove it.", line) from None
 
     def _read_node(self, event: Any, depth: int) -> Node:
-        """Build the node that starts with this event, and consume the events of everything inside the node."""
+        """Build the node that starts with this YAML parser event, and consume the events of everything inside the node.
+
+        `depth` is how deeply the node is nested. Nesting beyond the limit is refused.
+        """
         node = Node(None, *_position(event.start_mark))
         if isinstance(event, yaml.AliasEvent):
             return self._resolve_alias(str(event.anchor), node)
@@ -149,7 +152,10 @@ class _NodeBuilder:
             yield self._read_node(event, depth + 1)
 
     def _read_fields(self, depth: int) -> dict[str | int, Node]:
-        """Return the fields of the current mapping, with `<<` merges applied. Each node has its key's position."""
+        """Read the current YAML mapping and return its fields, with `<<` merges applied and blank values left out.
+
+        Each node has the line and column of its key.
+        """
         merged: dict[str | int, Node] = {}
         own: dict[str | int, Node] = {}
         members = self._read_members(depth)

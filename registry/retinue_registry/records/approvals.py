@@ -113,7 +113,10 @@ class Approval(Record):
 
 
 def step_key_of(approval: Approval) -> str | None:
-    """Return the name of the step that asks, with its item's index, such as `pay[3]`."""
+    """Return the name of the flow step that asks for the approval, or `None` if no step asks.
+
+    Inside a loop, the name includes the index of the item, as in `pay[3]`.
+    """
     return approval.step if approval.index is None else f"{approval.step}[{approval.index}]"
 
 

@@ -135,19 +135,25 @@ def check_count(count: int) -> None:
 
 
 def handles_in(text: str) -> list[str]:
-    """Return the distinct file handles that occur in the text, in order."""
+    """Return the distinct file handles (the `file_...` strings that stand for files) in the text, in order."""
     return list(dict.fromkeys(_HANDLE.findall(text))) if "file_" in text else []
 
 
 def with_handles(text: str, handles: Sequence[str]) -> str:
-    """Return an agent's input text, with a last line added that lists the handles it does not already contain."""
+    """Return an agent's input text, with a last line "Files: ..." that lists the file handles not yet in the text.
+
+    A handle is the short string that stands for a file. If the text has every handle, no line is added.
+    """
     missing = " ".join(handle for handle in handles if handle not in text)
     return f"{text}\n\nFiles: {missing}".lstrip() if missing else text
 
 
 @contextmanager
 def reading(files: Mapping[str, File]) -> Iterator[None]:
-    """Make pydantic turn these handles into their files within the context, and reject any other handle."""
+    """Within the context, make pydantic parse a file's handle (its `file_...` string) to the `File` in `files`.
+
+    A handle that is not a key of `files` is rejected.
+    """
     token = _readable.set(files)
     try:
         yield
@@ -157,7 +163,7 @@ def reading(files: Mapping[str, File]) -> Iterator[None]:
 
 @contextmanager
 def collecting(files: dict[str, File]) -> Iterator[dict[str, File]]:
-    """Add to `files` every `File` that is serialized to its handle within the context, however deeply nested."""
+    """Within the context, add every `File` that is serialized to `files`, keyed by its `file_...` handle."""
     token = _mentioned.set(files)
     try:
         yield files
@@ -166,7 +172,10 @@ def collecting(files: dict[str, File]) -> Iterator[dict[str, File]]:
 
 
 def mention(file: File) -> str:
-    """Return the file's handle, and add the file to the enclosing `collecting` context, if there is one."""
+    """Return the `file_...` string that stands for the file in text, and note that the file was mentioned.
+
+    The file is added to the dictionary of the enclosing `collecting` context, if there is one.
+    """
     if (files := _mentioned.get()) is not None:
         files[file.handle] = file
     return file.handle

@@ -50,5 +50,5 @@ def filters_set(wanted: RunFilter) -> dict[str, Any]:
 
 
 def matches_all(wanted: RunFilter) -> bool:
-    """Return whether the filter is too wide to act on, because it names no particular runs."""
+    """Return whether the filter sets nothing but `callees`, `unresumed` and `trials`, and so is too wide to act on."""
     return not filters_set(wanted).keys() - {"callees", "unresumed", "trials"}

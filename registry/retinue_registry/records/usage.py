@@ -180,6 +180,9 @@ class Quota(Record):
 
 
 def top_spender(quota: Quota) -> str:
-    """Return the tenant or user whose use `quota.used` shows, or "" if the quota itself names them."""
+    """Return "tenant / user" for the spender whose use the quota shows, without the names that the quota itself has.
+
+    A default quota covers many tenants or users, and shows the use of the one who is closest to its limit.
+    """
     names = [getattr(quota.used, key) for key in ("tenant", "user") if getattr(quota.used, key) != getattr(quota, key)]
     return " / ".join(filter(None, names))

@@ -73,7 +73,10 @@ def unfinished(session: Session, eval_id: str) -> list[tuple[int, str | None]]:
 
 
 def open_trials(session: Session, eval_id: str) -> list[str]:
-    """Return the root ids of the unfinished cases' trials and judge runs in which some run has not ended."""
+    """Return the root ids of the eval's trees that still have an open run, for the cases that have no outcome yet.
+
+    The trees are the cases' trials (the runs under test) and the judge runs that grade them.
+    """
     started = [trial_id for _, trial_id in unfinished(session, eval_id) if trial_id]
     is_open = col(RunRow.root_id).in_([*started, *map(judge_id, started)]) & col(RunRow.ended_at).is_(None)
     return list(session.exec(select(RunRow.root_id).where(is_open).distinct()))
@@ -121,9 +124,10 @@ def why_no_new_work(row: EvalRow | None) -> Outcome | None:
 
 
 def end_case(session: Session, eval_id: str, number: int, outcome: CaseOutcome, /, **fields: Any) -> None:
-    """Store a case's outcome and add it to the eval's totals, unless the case already has an outcome.
+    """Store an eval case's outcome and other `fields`, and count the outcome, unless the case already has one.
 
-    A case that never got a trial loses its content, because pruning finds cases only through their trials.
+    If no trial run was created for the case, its input and expected output are erased, because pruning finds cases only
+    through their trial runs.
     """
     row, case = require(session, eval_id, lock=True), session.get(CaseRow, (eval_id, number))
     if case and case.outcome is None:
@@ -145,7 +149,10 @@ def cancel(session: Session, eval_id: str, actor: str) -> None:
 
 
 def forget_trial(session: Session, eval_id: str, trial_id: str) -> None:
-    """Delete the case of a trial that is being pruned. Also delete the eval if it has ended and has no other trial."""
+    """Delete the eval case of a trial run that is being pruned.
+
+    If the eval has ended and no other case has a trial run, delete the eval and its remaining cases too.
+    """
     row = session.get(EvalRow, eval_id, with_for_update=True)
     session.exec(delete(CaseRow).where(col(CaseRow.trial_id) == trial_id))
     others = select(CaseRow.number).where(CaseRow.eval_id == eval_id, col(CaseRow.trial_id).is_not(None))

@@ -52,7 +52,10 @@ def require(session: Session, name: str, *, lock: bool = False) -> ScheduleRow:
 
 
 def save(session: Session, definition: ScheduleDefinition, target_kind: str, task_queue: str, author: str) -> None:
-    """Create or replace a schedule. If its tenant changes, its list of recent runs is cleared."""
+    """Create or replace a schedule. If its tenant changes, its list of recent runs is cleared.
+
+    `target_kind` says whether the schedule runs an "agent" or a "flow". A worker later syncs the change to Temporal.
+    """
     row = session.get(ScheduleRow, definition.name, with_for_update=True)
     fields: dict[str, Any] = {"tenant": definition.tenant or "", "task_queue": task_queue, "target_kind": target_kind}
     if row is None:
@@ -78,7 +81,10 @@ def delete(session: Session, name: str, author: str) -> None:
 
 
 def _record_change(session: Session, row: ScheduleRow, what: str, author: str) -> None:
-    """Give the row a new revision, so that a worker syncs it to Temporal, and write an audit entry."""
+    """Give the row a new revision, so that a worker syncs it to Temporal, and write an audit entry.
+
+    `what` names the change, such as "saved" or "paused".
+    """
     row.revision, row.author, row.updated_at = secrets.token_hex(3), author, now()
     audit.add(session, f"schedule.{what}", author, row.tenant, schedule=row.name)
 
@@ -96,9 +102,10 @@ def rows_to_sync(session: Session, task_queue: str, check_all: bool) -> list[tup
 
 
 def mark_synced(session: Session, name: str, revision: str) -> None:
-    """Record which revision of the schedule a worker has written to Temporal, and remove the row if it is removable.
+    """Record which revision of the schedule a worker has written to Temporal.
 
-    If a slow worker wrote an older revision, recording that revision causes another sync.
+    If a slow worker wrote an older revision, recording that revision causes another sync. The row is removed if the
+    schedule was deleted long enough ago, and Temporal has that deletion.
     """
     if row := session.get(ScheduleRow, name, with_for_update=True):
         row.synced_revision = revision
@@ -113,9 +120,10 @@ def is_removable(row: ScheduleRow) -> bool:
 
 
 def fire(session: Session, name: str, root: runs.NewRoot, due_at: datetime | None) -> RunRow:
-    """Create and return the run for one of a schedule's times. Raise `RetinueError` if that time is to be skipped.
+    """Create and return the run described by `root` for one firing of the named schedule.
 
     `due_at` is the scheduled time, or `None` if a user triggered the schedule. A repeated call returns the same run.
+    Raises `schedule_skipped` if this firing must start no run.
     """
     row = require(session, name, lock=True)
     if run := runs.find(session, root.id):
@@ -145,7 +153,7 @@ def _reason_to_skip(session: Session, row: ScheduleRow, due_at: datetime | None)
 
 
 def note_skipped(session: Session, name: str, firing: Firing) -> None:
-    """Add a skipped time to the schedule's recent times and count it, unless that time is listed already."""
+    """Add a firing that started no run to the schedule's recent firings and count it, unless it is listed already."""
     row = session.get(ScheduleRow, name, with_for_update=True)
     if row and row.definition and all(earlier.run_id != firing.run_id for earlier in row.recent):
         # An outage leaves many skipped times. They get at most half of the list, so that started runs stay in it.

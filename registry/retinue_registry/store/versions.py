@@ -107,7 +107,10 @@ def rolled_back(session: Session, names: Collection[str]) -> list[AgentVersion]:
 def append(
     session: Session, base: Snapshot, agents: Sequence[AgentVersion], author: str, note: str | None, label: str | None
 ) -> None:
-    """Store each definition as its name's next version. The versions become current unless a label is given."""
+    """Store each definition as its name's next version. The versions become current unless a label is given.
+
+    `base` is the snapshot of stored definitions from which the next version numbers are taken.
+    """
     for agent in agents:
         name, version = agent.name, base.last_version(agent.name) + 1
         numbers = {"last_version": version} | ({} if label else {"current": version})

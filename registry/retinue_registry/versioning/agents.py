@@ -43,7 +43,7 @@ class Agents:
     async def versions(
         self, name: str, *, after: int | None = None, limit: int | None = None
     ) -> builtins.list[AgentVersion]:
-        """Return the stored versions after the number `after`, oldest first. Other sources have no stored versions."""
+        """Return the stored versions after the number `after`, oldest first. A definition in code has none."""
         limits.check_page_size(limit)
         return await self._database.read(versions.history, (await self.get(name)).name, after or 0, limit)
 
@@ -125,5 +125,9 @@ class Agents:
         return await changing.roll_back_definition(self._registry, self._kind, name, request, author, expected_version)
 
     async def delete(self, name: str, *, force: bool = False, expected_version: int | None = None) -> None:
-        """Delete an agent with all its versions. Their numbers are never used again."""
+        """Delete a stored agent or flow with all its versions. Their numbers are never used again.
+
+        Unless `force` is set, the delete fails if a definition, a schedule or an open label needs the name. If
+        `expected_version` is given, the delete fails unless that is the current version.
+        """
         await changing.delete_definition(self._registry, self._kind, name, force, expected_version)

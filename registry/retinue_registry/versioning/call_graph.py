@@ -76,7 +76,7 @@ class CallGraph:
         return self._from[str(agent)]
 
     def callers(self, name: str) -> list[Caller]:
-        """Return the graph's roots that call any version of `name`, directly or indirectly."""
+        """Return the definitions that the graph was built from which call any version of `name`, at any depth."""
         return [
             one
             for one in self.callers_through([call for call in self.calls if call.callee.name == name])
@@ -84,7 +84,10 @@ class CallGraph:
         ]
 
     def callers_through(self, direct: list[Call]) -> list[Caller]:
-        """Return the graph's roots that make one of the `direct` calls, or that reach a definition which does."""
+        """Return the definitions that the graph was built from which lead to one of the `direct` calls, at any depth.
+
+        A caller is marked `pinned` if every one of those calls that it leads to names a fixed version.
+        """
         following = self._paths_to([call for call in direct if not call.reference.is_pinned])
         return [
             Caller(name=root.name, version=root.version, path=following.get(key, path), pinned=key not in following)
@@ -97,7 +100,10 @@ class CallGraph:
         return self._upstream([call for call in self.calls if call.callee.name == name])
 
     def _paths_to(self, last_calls: list[Call]) -> dict[str, tuple[str, ...]]:
-        """Map each definition that leads to one of `last_calls` to its shortest chain of references to that callee."""
+        """Map each definition that leads to one of `last_calls` to its shortest call path, as `name@version` texts.
+
+        A path starts with the definition itself, and ends with the callee of one of `last_calls`.
+        """
         paths: dict[str, tuple[str, ...]] = {}
         for at, call in enumerate(self._upstream(last_calls)):
             rest = (str(call.callee),) if at < len(last_calls) else paths[str(call.callee)]

@@ -114,7 +114,11 @@ async def roll_back_definition(
     author: str | None = None,
     expected_version: int | None = None,
 ) -> SavedAgent:
-    """Save an old version's content as a new version. The result warns of callers pinned to other content."""
+    """Save the content of version `request.version` as a new version of the agent or flow.
+
+    If `request.repin` is set, stored callers that name a fixed version are moved to the new version. The result warns
+    of callers that still name a version with other content.
+    """
     _require_writable(await registry.get(kind, name))
     old = (await registry.get(kind, name, request.version)).definition
     note = request.note or f"Rollback to version {request.version}"
@@ -156,7 +160,11 @@ async def _save(
     dry_run: bool,
     expected_version: int | None = None,
 ) -> list[SavedAgent]:
-    """Validate and store definitions and schedules, starting over whenever another change is committed first."""
+    """Validate and store definitions and schedules, starting over whenever another change is committed first.
+
+    Returns what was saved, or with `dry_run` what would be. `expected_version` must be the first item's current
+    version.
+    """
     limits.check_length(limits.ACTOR_CHARACTERS, author=author)
     loaded = [item for item in items if item.definition.kind != "schedule"]
     scheduled = [item for item in items if item.definition.kind == "schedule"]

@@ -44,7 +44,10 @@ class Draft:
         return await self._database.read(schedules.existing)
 
     async def commit(self, work: Callable[[Session], None]) -> bool:
-        """Run `work` in a transaction and return True, unless another change was committed since the snapshot."""
+        """Run `work` in a transaction and return True, unless the draft is out of date.
+
+        If definitions or labels have changed since the draft was opened, do nothing and return False.
+        """
 
         def unless_stale(session: Session) -> bool:
             if is_fresh := versions.advance_revision(session, self.snapshot):
@@ -54,7 +57,10 @@ class Draft:
         return await self._database.write(unless_stale)
 
     def stage(self, definition: Definition) -> None:
-        """Add a definition to the draft, with the version number that saving it would give it."""
+        """Add a definition to the draft, with the version number that saving it would give it.
+
+        A definition that equals its current version, or the version given to `hold`, keeps that version's number.
+        """
         name = definition.name
         stored = filter(None, [self.snapshot.current(name), self.held.get(name)])
         if same := next((one for one in stored if one.definition == definition), None):
@@ -80,7 +86,10 @@ class Draft:
         return [*self.snapshot.names(), *self.held, *self.staged]
 
     async def lock(self) -> builtins.list[Finding]:
-        """Pin the staged agents' callees, and return a warning for each callee that is not in the database."""
+        """Pin each unversioned call in the draft's staged definitions to the version that its callee has in the draft.
+
+        Return a warning for each callee that cannot be pinned because it is not stored in the database.
+        """
         warnings: list[Finding] = []
         for name in _callees_first(self.staged):
             await asyncio.sleep(0)  # Lookups in a draft never suspend, so yield to other tasks here.

@@ -27,15 +27,18 @@ class Registry:
 
     @property
     def catalog(self) -> Catalog:
-        """The catalog that resolves a reference for a tree that uses no label."""
+        """The catalog of all definitions, in which a name without a version resolves to its current version."""
         return self.catalog_under({})
 
     def catalog_under(self, label_versions: Mapping[str, int] | None) -> Catalog:
-        """Return the catalog of a tree that uses labels. A pin overrides a label, which overrides current."""
+        """Return a catalog of definitions in which each name in `label_versions` resolves to the version given there.
+
+        A reference with its own version still gets that version, and other names resolve to their current versions.
+        """
         return Catalog([versions.DatabaseLayer(self.database, label_versions or {}), *self.read_only])
 
     def skipping_failures(self, failures: list[RetinueError]) -> "Registry":
-        """Return a registry that leaves out a custom source that fails, and adds its error to `failures`."""
+        """Return a registry that skips a custom source of definitions if it fails, adding the error to `failures`."""
         return replace(self, read_only=[ForgivingLayer(layer, failures) for layer in self.read_only])
 
     async def draft(self) -> Draft:

@@ -55,7 +55,10 @@ class Labels:
         return "".join(parts)
 
     async def callers(self, name: str) -> builtins.list[Caller]:
-        """Return the definitions that would call one of the label's versions, and the callers that a pin excludes."""
+        """Return the definitions that call one of the label's agents or flows, at any depth.
+
+        A caller is marked `pinned` if it names another version, so that releasing the label would not affect it.
+        """
         held = (await self.get(name)).versions
         await (draft := await self._registry.draft()).hold(held)
         graph = await CallGraph.of(draft.catalog, await draft.catalog.all())
@@ -150,7 +153,10 @@ class Rollouts:
 
 
 async def start_rollout(registry: Registry, label: str, plan: RolloutPlan, actor: Actor | str | None) -> Rollout:
-    """Give the label a share of the new trees, if it could be released as it stands."""
+    """Start a rollout that gives the label's versions a share of the new root runs, as `plan` says, and return it.
+
+    Raises `RetinueError` if the label is already released, or would fail the checks of a release.
+    """
     while True:
         draft, row = await _draft_of(registry, label)
         if row.status == "released":
@@ -203,7 +209,11 @@ async def _draft_of(registry: Registry, label: str) -> tuple[Draft, LabelRow]:
 async def _check_release(
     registry: Registry, draft: Draft, row: LabelRow, force: bool, remedy: Remedy | None = None
 ) -> None:
-    """Raise `RetinueError` if the label cannot be released. The draft is left holding the label's versions."""
+    """Raise `RetinueError` if the label cannot be released. The draft is left holding the label's versions.
+
+    The label must have versions, which must be valid. Unless `force` is set, its agents' current versions must not have
+    changed since the label was applied. `remedy` is the fix to suggest for that conflict.
+    """
     await draft.hold(labels.require_versions(row))
     if not force:
         _refuse_if_moved(draft, row.based_on, "it was applied", "Apply both changes to the label", remedy)
@@ -211,14 +221,17 @@ async def _check_release(
 
 
 def _refuse_if_moved(draft: Draft, expected: Mapping[str, int], since: str, fix: str, remedy: Remedy | None) -> None:
-    """Raise `version_conflict` if the current version of any name differs from its `expected` version."""
+    """Raise `version_conflict` if the current version of any name differs from its `expected` version.
+
+    `since` and `fix` are phrases for the message: the event after which the names changed, and what to do about it.
+    """
     if moved := [f"'{name}'" for name, number in expected.items() if draft.snapshot.current_number(name) != number]:
         message = f"{', '.join(moved)} changed since {since}, and that would be lost. {fix}."
         raise RetinueError("version_conflict", message, remedy)
 
 
 async def _validate(registry: Registry, draft: Draft, others: Sequence[AgentVersion] = ()) -> None:
-    """Raise `CompilationError` if the draft's held versions, or `others`, would be invalid as current versions."""
+    """Raise `CompilationError` if the versions given to `draft.hold`, or `others`, would be invalid if made current."""
     held = [agent for agent in draft.held.values() if agent]
     owners = [await draft.catalog.current(agent.name) for agent in held]
     hidden = [read_only_finding(owner) for owner in owners if owner and owner.source != DATABASE]

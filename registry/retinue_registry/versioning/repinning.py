@@ -13,9 +13,10 @@ _MOST_NAMED = 10
 
 
 async def repin(draft: Draft, restored: Definition) -> list[Definition]:
-    """Stage new versions of the callers that pin `restored` at other content, and return their definitions.
+    """Stage new versions of the stored callers that pin a version of `restored` whose content differs from it.
 
-    Each pin moves to the staged version. The callers of those callers are then repinned too, and so on, but only where
+    `restored` is the definition that a rollback has staged in the draft. Each pin moves to the staged version, and the
+    changed callers' definitions are returned. The callers of those callers are repinned too, and so on, but only where
     they pin the current version. Moving a pin on an older version would bring in unrelated changes.
     """
     current = [agent for agent in await draft.catalog.all() if agent.source == DATABASE]
@@ -37,7 +38,7 @@ async def repin(draft: Draft, restored: Definition) -> list[Definition]:
 async def pinned_callers_warnings(
     draft: Draft, restored: Sequence[Definition], remedy: Remedy | None = None
 ) -> list[Finding]:
-    """Return a warning for each restored definition that some callers still pin at other content."""
+    """Return a warning for each definition that a rollback restores, if callers pin a version with other content."""
     graph, warnings = await CallGraph.of(draft.catalog, await draft.catalog.all()), []
     for definition in restored:
         if callers := graph.callers_through(_pinned_elsewhere(graph.calls, definition)):

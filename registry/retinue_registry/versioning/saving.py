@@ -42,7 +42,10 @@ class SavedAgent:
 async def plan_save(
     loaded: Sequence[LoadedDefinition], draft: Draft, validator: Validator, *, lock: bool
 ) -> list[SavedAgent]:
-    """Stage the definitions in the draft and validate them. Raises `CompilationError`."""
+    """Add the definitions to the draft (an uncommitted change), validate them, and return what saving each would do.
+
+    `lock` pins each unversioned call to its callee's version. Raises `CompilationError` if a definition is invalid.
+    """
     errors: list[Finding] = []
     by_name: dict[str | None, LoadedDefinition] = {}
     for item in loaded:
@@ -84,7 +87,10 @@ async def plan_save(
 
 
 async def plan_pruning(draft: Draft) -> list[SavedAgent]:
-    """Plan the deletion of every stored definition that is not staged. Raise if any of them is still in use."""
+    """Return a planned deletion for every stored definition that the draft (an uncommitted change) does not include.
+
+    Raises `RetinueError` if one of those definitions is still in use, or if the draft includes no definition.
+    """
     unstaged = [agent for agent in draft.snapshot.all() if agent.name not in draft.staged]
     if not draft.staged:
         raise RetinueError("invalid_input", "No definition was given, so all would be deleted. Check the paths.")

@@ -14,7 +14,10 @@ from retinue_registry.versioning.scheduling import SavedSchedule
 def store(
     draft: Draft, saved: Sequence[SavedAgent], author: str, note: str | None, label: str | None, session: Session
 ) -> None:
-    """Write the draft's new versions, schedule changes and deletions, and update the label if one is given."""
+    """Write the draft's new versions, schedule changes and deletions, and update the label if one is given.
+
+    `saved` is the planned result for each definition and schedule. With a `label`, new versions do not become current.
+    """
     base = draft.snapshot
     versions.append(session, base, list(filter(draft.is_new, draft.staged.values())), author, note, label)
     for one in saved:
@@ -35,7 +38,10 @@ def store(
 
 
 def roll_back(draft: Draft, saved: Sequence[SavedAgent], author: str, note: str, session: Session) -> None:
-    """Write a rollback's new versions, and mark the version that it replaces as rolled back."""
+    """Write a rollback's new versions, and mark the replaced version as rolled back.
+
+    `saved` starts with the definition that is rolled back, followed by the callers whose pins move with it.
+    """
     store(draft, saved, author, note, None, session)
     if saved[0].changed:
         versions.amend(session, saved[0].name, draft.snapshot.current_number(saved[0].name), rolled_back=True)

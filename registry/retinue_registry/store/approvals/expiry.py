@@ -11,7 +11,10 @@ from retinue_registry.store.sql.tables import ApprovalRow
 
 
 def end_by_cutoff(row: ApprovalRow, cutoff: datetime | None) -> None:
-    """Make a new approval end as withdrawn at the run's cutoff, if the cutoff comes before the approval's expiry."""
+    """Make a new approval end as withdrawn at `cutoff`, unless the approval expires by then or `cutoff` is `None`.
+
+    The cutoff is the time at which the run that asks has to stop.
+    """
     if cutoff and (row.expires_at is None or cutoff < row.expires_at):
         row.expires_at, row.lapses_as = cutoff, ApprovalStatus.WITHDRAWN.value
 
@@ -26,12 +29,15 @@ def status_of(row: ApprovalRow, timer_fired: bool = False) -> ApprovalStatus:
 
 
 def was_withdrawn_at(cutoff: datetime) -> ColumnElement[bool]:
-    """Return the SQL condition for the approvals that were withdrawn because this cutoff was reached."""
+    """Return the SQL condition for the approvals that were withdrawn at `cutoff`, the time their run had to stop."""
     return (col(ApprovalRow.status) == ApprovalStatus.WITHDRAWN.value) & (col(ApprovalRow.expires_at) == cutoff)
 
 
 def has_status(status: ApprovalStatus) -> ColumnElement[bool]:
-    """Return the SQL condition for the approvals that have this status now, by the same rule as `status_of`."""
+    """Return the SQL condition for the approvals that have this status now.
+
+    An approval that is stored as pending counts as expired or withdrawn once its time is up.
+    """
     stored, expires_at = col(ApprovalRow.status), col(ApprovalRow.expires_at)
     is_due = expires_at.is_not(None) & (expires_at <= now())
     if status is ApprovalStatus.PENDING:

@@ -13,7 +13,10 @@ from retinue_registry.store.sql.tables import ApprovalRow, AuditRow, RuleRow
 
 
 def matching(session: Session, agent: str, call: ApprovalRow) -> list[RuleRow]:
-    """Return the standing rules that match this call's tenant, agent, tool and arguments."""
+    """Return the standing rules (remembered approvals) that match this call's tenant, agent, tool and arguments.
+
+    No rule matches a call whose approval may not be remembered.
+    """
     rules = _rules_for_tool(session, agent, call) if call.can_remember else []
     return [rule for rule in rules if rule.args is None or _has_same_arguments(session, rule, call)]
 
@@ -31,7 +34,11 @@ def _has_same_arguments(session: Session, rule: RuleRow, call: ApprovalRow) -> b
 
 
 def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, actor: Actor) -> None:
-    """Store a standing rule for an approved call, unless the actor already has an identical rule."""
+    """Store a standing rule, which approves later calls like this one, and write an audit entry.
+
+    The rule covers the approved arguments, or any arguments if `decision.remember` is "all". Nothing is stored if the
+    actor already has an identical rule.
+    """
     assert call.tool
     approved_args = with_defaults(call.reply_schema or {}, call.args if decision.args is None else decision.args)
     args = None if decision.remember == "all" else approved_args
@@ -48,7 +55,10 @@ def add(session: Session, agent: str, call: ApprovalRow, decision: Decision, act
 
 
 def page(session: Session, after: str | None, limit: int | None) -> list[StandingRule]:
-    """Return one page of standing rules, or all of them from oldest to newest if `after` and `limit` are `None`."""
+    """Return up to `limit` standing rules (remembered approvals) whose ids sort after `after`, in order of id.
+
+    If `after` and `limit` are both `None`, return all the rules from oldest to newest.
+    """
     # Pages are ordered by id, so that a page's last id still works as a cursor after that rule is revoked.
     order = col(RuleRow.created_at) if after is None and limit is None else col(RuleRow.id)
     query = select(RuleRow).where(col(RuleRow.id) > (after or "")).order_by(order).limit(limit)

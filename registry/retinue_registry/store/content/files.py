@@ -123,7 +123,7 @@ def load(session: Session, info: FileInfo) -> File:
 
 
 def unlink_some(session: Session, lineage: str) -> bool:
-    """Unlink a few files from a conversation or run that is being pruned, and delete the files left unused.
+    """Unlink a few files from a lineage (a conversation, or a run and its resumes), and delete those left unused.
 
     Return `True` if any file was unlinked, in which case there may be more.
     """

@@ -24,7 +24,7 @@ def find(session: Session, message_id: str) -> Body | None:
 
 
 def append(session: Session, run: RunRow, message_id: str, body: Body, is_response: bool) -> None:
-    """Add a message to the end of a run's transcript, and make it the run's head."""
+    """Add a message to the end of a run's transcript, and point `run.head` at it. `is_response` marks a model reply."""
     inserts.append(
         session, MessageRow, id=message_id, parent_id=run.head, root_id=run.root_id, body=body, is_response=is_response
     )
@@ -43,9 +43,10 @@ def start_with(session: Session, run: RunRow, earlier: Sequence[Body]) -> None:
 
 
 def copy(session: Session, head: str, root_id: str, prefix: str) -> str:
-    """Copy the transcript that ends at `head`, with its summaries, into a tree. Return the copy's last message id.
+    """Copy the transcript whose last message has the id `head`, with its summaries, into the tree `root_id`.
 
-    The copy remains when the original run is pruned.
+    The copies' ids start with `prefix`, and the id of the last copy is returned. The copies remain when the original
+    run is pruned.
     """
     parent_id, count = None, 0
     for page_head in page_heads(session, head, _COPIED_AT_ONCE):
@@ -84,7 +85,7 @@ def is_from_turn_on(key: str, run_id: str | None, turn: int) -> bool:
 
 
 def newest(session: Session, head: str, count: int, after: str | None = None) -> list[MessageRow]:
-    """Return the last `count` messages up to and including `head`, oldest first.
+    """Return the last `count` messages of the transcript that ends at the message id `head`, oldest first.
 
     If `after` is given, only messages that come after the message with that id are returned.
     """
@@ -95,7 +96,7 @@ def newest(session: Session, head: str, count: int, after: str | None = None) ->
 def page_heads(session: Session, head: str, size: int) -> list[str]:
     """Split a transcript into pages of `size` messages, and return the id of each page's last message, oldest first.
 
-    Only the first page may have fewer messages.
+    Only the first page may have fewer messages. `head` is the id of the transcript's last message.
     """
     links = _links(head, None, None)
     return list(session.exec(select(links.c.id).where(links.c.age % size == 0).order_by(links.c.age.desc())))

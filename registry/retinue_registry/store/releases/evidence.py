@@ -42,21 +42,25 @@ class Tally:
         return self.evidence >= STOPPING_EVIDENCE
 
     def add_unit(self, on_label: bool, share: float) -> None:
-        """Count a new unit on one side. `share` is the label's share of the traffic, from 0 to 1, when the unit ran."""
+        """Count a new unit (a conversation, user or root run) for a rollout's label, or else for the current versions.
+
+        `share` is the label's share of the traffic, from 0 to 1, when the unit ran.
+        """
         self.units[on_label] += 1
         self.weighted_units[on_label] += 1 - share if on_label else share
 
     def add_moved_unit(self) -> None:
-        """Count a unit on the label's side that was counted on the current side before the label's share was raised.
+        """Count for the label a unit (a conversation or user) that ran the current versions until the rollout grew.
 
-        The unit adds no weight, because its new side was not chosen at random.
+        The unit adds no weight to the statistical test, because its move to the label was not chosen at random.
         """
         self.units[True] += 1
 
     def add_bad(self, on_label: bool, share: float) -> None:
-        """Count a unit that went wrong, and update the evidence against the label.
+        """Count a unit (a conversation, user or root run) that went wrong, and update the evidence against the label.
 
-        If the unit is also new, call this method before `add_unit`.
+        `on_label` says whether the unit ran the label's versions or the current ones. `share` is the label's share of
+        the traffic, from 0 to 1. If the unit is also new, call this method before `add_unit`.
         """
         self.bad[on_label] += 1
         w = self._share_of_units(share)
@@ -64,10 +68,10 @@ class Tally:
             self.log_wealth[at] += math.log((k if on_label else 1) / (k * w + 1 - w))
 
     def _share_of_units(self, share: float) -> float:
-        """Estimate the fraction of the counted units that are on the label, given its `share` of the traffic.
+        """Estimate the fraction of a rollout's units (conversations, users or root runs) that ran the label's versions.
 
-        If trees on the label run its agents more often, the label has more than its share of the units, and so also of
-        the bad units.
+        `share` is the label's share of the traffic, from 0 to 1, and the estimate is never lower. It is higher if trees
+        on the label run its agents more often, because only such trees are counted.
         """
         current, label = (weight + _PRIOR_UNITS for weight in self.weighted_units)
         weighted = share * max(label / current, 1)

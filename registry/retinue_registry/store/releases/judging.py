@@ -24,9 +24,11 @@ _MAX_CHECKPOINTS = 200
 
 
 def judge(session: Session, label: str) -> NextAction:
-    """Count a batch of the rollout's changed trees, and stop the rollout or raise its percent if that is due.
+    """Add a batch of new run results to the counts of the label's running rollout, and act on the counts.
 
-    Returns "judge_again" if more trees may be waiting, "release" if the last step has passed, and otherwise "wait".
+    The rollout is stopped if the label does worse than the current versions, or moves to its next percent if that is
+    due. Returns "judge_again" if more results may be waiting, "release" if the last percent has passed, and otherwise
+    "wait".
     """
     if (row := rollouts.lock_running(session, label)) is None:
         return "wait"
@@ -51,9 +53,10 @@ def judge(session: Session, label: str) -> NextAction:
 
 
 def _count_sample(session: Session, rollout: RolloutRow, tally: Tally, sample: SampleRow) -> None:
-    """Add one tree's result, cost and duration to the tally, and clear the sample's mark.
+    """Add one tree's result and cost to the rollout's tally, and clear `changed_at` on the tree's `sample` row.
 
-    The tree counts only if its root has ended and it ran one of the label's agents without a pinned version.
+    The sample also gets the tree's cost and duration. The tree counts only if its root has ended and it ran one of the
+    label's agents without a pinned version.
     """
     sample.changed_at = None
     root, tree = session.get(RunRow, sample.root_id), session.get(TreeRow, sample.root_id)
@@ -74,9 +77,10 @@ def _count_sample(session: Session, rollout: RolloutRow, tally: Tally, sample: S
 
 
 def _update_tally(tally: Tally, sample: SampleRow, counted: Sequence[tuple[bool, bool]]) -> None:
-    """Count the sample's unit (its conversation, user or root), and count it as bad, at most once for each side.
+    """Count the sample's unit (its conversation, user or root) in the tally, and as bad too if the sample is bad.
 
-    `counted` has a pair `(on_label, is_bad)` for the unit's trees that were counted earlier.
+    Each is counted at most once for each side of the rollout: the label, or the current versions. `counted` has a pair
+    `(on_label, is_bad)` for the unit's trees that were counted earlier.
     """
     on_this_side = [is_bad for on_label, is_bad in counted if on_label == sample.on_label]
     if sample.is_bad and not any(is_bad for _, is_bad in counted):
@@ -91,7 +95,7 @@ def _update_tally(tally: Tally, sample: SampleRow, counted: Sequence[tuple[bool,
 
 
 def _is_bad(status: str, error_code: str | None) -> bool:
-    """Return whether a run that ended this way counts against its side: it failed, timed out or passed a deadline."""
+    """Return whether a rollout counts a run that ended this way as bad: it failed, timed out or passed a deadline."""
     return status in (RunStatus.FAILED, RunStatus.TIMED_OUT) or error_code == DEADLINE_PASSED.code
 
 
@@ -101,7 +105,10 @@ def _has_low_score(session: Session, root_id: str) -> bool:
 
 
 def _save_tally(row: RolloutRow, tally: Tally) -> None:
-    """Store the tally in the rollout's row, and append a checkpoint. A full list of checkpoints is thinned by half."""
+    """Store the tally in the rollout's row, and append its counts to the row's history of checkpoints.
+
+    If the history is full, every second checkpoint is dropped first.
+    """
     current, label = zip(tally.units, tally.bad, strict=True)
     earlier = row.checkpoints
     if len(earlier) >= _MAX_CHECKPOINTS:
@@ -110,20 +117,27 @@ def _save_tally(row: RolloutRow, tally: Tally) -> None:
 
 
 def has_passed_step(row: RolloutRow) -> bool:
-    """Return whether the rollout's current step has lasted for `hold` and has counted `min_runs` units on the label."""
+    """Return whether a stepped rollout has spent the time `hold` at its current percent, with enough traffic.
+
+    Enough is `min_runs` units (conversations, users or root runs) on the label. A fixed-percent rollout never passes.
+    """
     has_enough = _counts_in_step(row, "units")[True] >= row.plan.min_runs
     return bool(row.plan.steps and has_enough and now() >= row.step_started_at + row.plan.hold)
 
 
 def _counts_in_step(row: RolloutRow, figure: str) -> list[int]:
-    """Return how much a tally's figure has grown in the current step, for the current versions and for the label."""
+    """Return how much the count `figure` ("units" or "bad") has grown since the rollout reached its current percent.
+
+    The result is `[for the current versions, for the label]`.
+    """
     return [count - before for count, before in zip(row.tally[figure], row.tally_before_step[figure], strict=True)]
 
 
 def _advance_if_due(session: Session, row: RolloutRow) -> NextAction:
-    """Move the rollout to its next percent if its current step has passed. Return "release" after the last step.
+    """Move the rollout to its next percent if it has had enough time and traffic at the current percent.
 
-    The rollout is stopped instead if most of the label's units were bad and there were no other units to compare.
+    Return "release" if the last percent has passed, and otherwise "wait". The rollout is stopped instead if most of the
+    label's units (conversations, users or root runs) were bad and the current versions had none to compare.
     """
     if not has_passed_step(row):
         return "wait"

@@ -41,10 +41,10 @@ def require_versions(label: Label | LabelRow) -> dict[str, int]:
 
 
 def save(session: Session, name: str, held: Mapping[str, int], based_on: Mapping[str, int], author: str) -> None:
-    """Create or reopen a label, and set its versions to `held`.
+    """Create or reopen a label, and set its versions to `held`, which maps names to version numbers.
 
     `based_on` has the version that each of the label's versions would replace. The versions cannot change while a
-    rollout of the label is running.
+    rollout of the label is running. A released label is left as it is if `held` is empty.
     """
     row = session.get(LabelRow, name)
     if row and row.status == "released" and not held:
@@ -62,7 +62,7 @@ def save(session: Session, name: str, held: Mapping[str, int], based_on: Mapping
 
 
 def remove_agent(session: Session, agent: str) -> None:
-    """Remove a deleted agent from every label."""
+    """Remove a deleted agent from every label. Raise `rollout_conflict` if a label that has it is being rolled out."""
     for row in session.exec(select(LabelRow)).all():
         if agent in row.versions:
             rollouts.refuse_if_running(session, row.name)

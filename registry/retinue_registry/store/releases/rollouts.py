@@ -20,7 +20,11 @@ _TREES_IN_A_MEDIAN = 1000
 
 
 def start(session: Session, label: LabelRow, plan: RolloutPlan, task_queue: str, actor: str) -> None:
-    """Start a rollout of the label, or raise the percent of its running rollout if that has a fixed percent."""
+    """Start a rollout, which gives the label's versions a share of new runs, and write an audit entry.
+
+    If the label's rollout is already running at a lower fixed percent, raise that percent instead. Any other running
+    rollout of the label, or of one of its agents, raises `rollout_conflict`.
+    """
     running = lock_running(session, label.name)
     if running and running.plan.percent and (plan.percent or 0) > running.percent:
         running.plan = running.plan.model_copy(update={"percent": plan.percent})
@@ -118,7 +122,10 @@ def _notify_hooks(session: Session, row: RolloutRow) -> None:
 
 
 def _rollout_view(session: Session, row: RolloutRow) -> Rollout:
-    """Build the public `Rollout` from its row, with each side's counts, cost and median duration."""
+    """Build the public `Rollout` from its row, with the counts, cost and median duration of each side.
+
+    The two sides are the runs that used the label's versions, and the runs that used the current versions.
+    """
     tally = Tally(**row.tally)
 
     def arm(on_label: bool) -> Arm:

@@ -25,7 +25,10 @@ _ORDER = (col(RunRow.created_at), col(RunRow.id))
 def newest(
     session: Session, wanted: RunFilter, after: str | None, limit: int, links: Links, children: bool
 ) -> list[Run]:
-    """Return one page of the runs that match the filter, newest first, starting after the run with the id `after`."""
+    """Return one page of the runs that match the filter, newest first, starting after the run with the id `after`.
+
+    If `children` is set, each run includes its descendants. `links` builds the runs' URLs.
+    """
     query = select(RunRow).where(*conditions(session, wanted)).order_by(*(key.desc() for key in _ORDER)).limit(limit)
     if after is not None:
         last = views.require(session, after)
@@ -88,7 +91,7 @@ def _is_null_in_tree(column: Any, root_id: Any) -> ColumnElement[bool]:
 
 
 def newest_trees(session: Session, wanted: RunFilter, limit: int) -> list[str]:
-    """Return the ids of the newest roots that match the filter, leaving out forks.
+    """Return the ids of the newest `limit` root runs that match the filter, leaving out forks of other runs.
 
     If the filter has `callees` set, its name may match any run in the tree, and not only the root.
     """

@@ -12,7 +12,7 @@ from retinue_registry.store.tree import run_state, views
 
 
 def require(session: Session, run_id: str) -> RunRow:
-    """Return a root's row. Raises `unknown_run` for a callee or a trial, since those are internal to the product."""
+    """Return the row of a root run. Raises `unknown_run` for a missing run, a child run or a trial (a test run)."""
     if (run := views.require(session, run_id)).parent_id is not None or run.is_trial:
         raise run_state.unknown_run(run_id)
     return run

@@ -34,7 +34,11 @@ class Changes:
 
 
 def check(session: Session, run_id: str, from_step: str | None, failed_items: bool) -> run_state.RunState:
-    """Return the run's state if the run can be resumed or has been resumed already. Otherwise raise `RetinueError`."""
+    """Return the run's state if the run can be resumed or has been resumed already. Otherwise raise `RetinueError`.
+
+    A completed flow can be resumed only with `from_step`, the name of a step to run again, or with `failed_items`,
+    which runs its failed `for_each` items again. A completed agent run is refused without `from_step`.
+    """
     state = run_state.read(session, run_id)
     run = state.run
     if run.parent_id is not None:
@@ -143,7 +147,11 @@ def _earlier_run(session: Session, caller: RunRow, new: runs.NewChild, step: Ste
 
 
 def copy_steps(session: Session, old: RunRow, new: RunRow, from_step: str | None, failed_items: bool) -> None:
-    """Copy to the run `new` the step rows that it keeps from `old`, and reset the rows that have to run again."""
+    """Copy the step rows of the flow run `old` to `new`, which resumes it, and reset the rows that have to run again.
+
+    The step named `from_step` and the steps after it are not copied. If `failed_items` is set, the failed items of
+    `for_each` steps run again too.
+    """
     kept = carry_over.kept_steps(runs.flow_of(session, old), runs.flow_of(session, new), from_step)
     StepRows(session, old.id).copy_to(new.id, kept)
     if failed_items:

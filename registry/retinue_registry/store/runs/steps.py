@@ -49,7 +49,7 @@ class Item(NamedTuple):
 
 
 def items_of(loop: StepRow, values: Iterable[Any]) -> Iterator[Item]:
-    """Yield an `Item` for each value of a `for_each`'s list.
+    """Yield an `Item` (an index, an identity hash and JSON text) for each value that the `for_each` step `loop` takes.
 
     An item's identity depends on its value and on how many equal values come before it, but not on its index.
     """
@@ -83,13 +83,13 @@ class StepRows:
         return self.session.exec(query).all()
 
     def count_waiting_items(self, parent_key: str) -> int:
-        """Return how many items of a `for_each` have the status `ITEM_WAITING`, and so are only waiting."""
+        """Return how many items of the `for_each` with this key have started and are now only waiting."""
         return self.session.exec(
             select(func.count()).where(self._is_child_of(parent_key), StepRow.status == ITEM_WAITING)
         ).one()
 
     def has_waiting_items(self, parent_key: str) -> bool:
-        """Return whether any item of a `for_each` has the status `ITEM_WAITING`, and so is only waiting."""
+        """Return whether any item of the `for_each` with this key has started and is now only waiting."""
         query = select(StepRow.position).where(self._is_child_of(parent_key), StepRow.status == ITEM_WAITING)
         return self.session.exec(query.limit(1)).first() is not None
 
@@ -102,7 +102,7 @@ class StepRows:
         return bool(self.under("", limit=1))
 
     def own_or_resumed(self) -> "StepRows":
-        """Return this run's step rows. If a resumed sub-flow has not copied its rows yet, return the original run's."""
+        """Return this run's step rows or, if it has none yet, those of the latest run with rows that it resumes."""
         chain = (StepRows(self.session, run_id) for run_id in reversed(resume_chain(self.session, self.run_id)))
         return next((rows for rows in chain if rows.has_rows()), self)
 
@@ -123,9 +123,11 @@ class StepRows:
     def add(
         self, name: str, kind: str, indexes: Sequence[int], position: int, parent: StepRow | None, outer_identity: str
     ) -> StepRow:
-        """Add and return the row of a step or a round.
+        """Add and return the row of a step, or of one round of a `repeat`.
 
-        `outer_identity` is the identity of the item, the round or the calling step that encloses the new row.
+        `indexes` are the indexes of the enclosing items and rounds, and `position` is the row's order under `parent`.
+        The row's identity is a hash of `name` and `outer_identity`, which is the identity of the enclosing item, round
+        or calling step.
         """
         row = StepRow(
             run_id=self.run_id,
@@ -180,7 +182,8 @@ class StepRows:
     def reopen_under(self, parent_key: str, not_before: datetime | None = None) -> None:
         """Reset the failed and interrupted rows directly under a step, so that they run again.
 
-        Rows further down are reset later, when the flow starts their parent again.
+        Rows further down are reset later, when the flow starts their parent again. `parent_key` is the step's key, or
+        "" for the top level. `not_before` is the earliest time for the rows to run.
         """
         self._reopen(self._is_child_of(parent_key), not_before)
 

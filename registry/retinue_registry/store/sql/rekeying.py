@@ -14,7 +14,7 @@ _BATCH = 100
 
 
 async def encrypt_all(database: Database) -> int:
-    """Encrypt every content column with the first key, and return the number of values written."""
+    """Re-encrypt all stored user content with the first configured key, and return the number of values processed."""
     if database.cipher is None:
         raise RetinueError("invalid_setting", "Set RETINUE_ENCRYPTION_KEYS first. `retinue db new-key` makes a key.")
     count = 0

@@ -121,7 +121,8 @@ def _criteria(tenant: str, user_digest: str) -> list[LoaderCriteriaOption]:
 def _condition(table: Any, tenant: str, user_digest: str) -> ColumnElement[bool]:
     """Return the condition that limits a table to the rows of one tenant or user.
 
-    A table without owner columns is filtered through its tree or run. A table with neither shows no rows.
+    A table without owner columns is filtered through its tree or run. A table with neither shows no rows. A tenant,
+    though not a user, also sees the default quotas.
     """
     if table is QuotaRow and not user_digest:
         is_default = col(QuotaRow.tenant).in_(["", EACH]) & col(QuotaRow.user_digest).in_(["", EACH])

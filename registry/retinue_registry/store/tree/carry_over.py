@@ -31,7 +31,10 @@ def keeps_child(child: RunRow) -> bool:
 
 
 def was_interrupted(state: RunState, outcome: Outcome) -> bool:
-    """Return whether a run with this outcome was stopped from outside: by a spent budget or quota, or by a caller."""
+    """Return whether a run with this outcome was stopped from outside: by a spent budget or quota, or by a caller.
+
+    `state` holds the run and the runs above it. A cancelled run counts only if one of those was told to stop.
+    """
     is_spent = outcome.code in ("run_budget_exceeded", "quota_exceeded")
     return is_spent or (outcome.status is RunStatus.CANCELLED and any(above.stop for above in state.ancestors))
 
@@ -42,7 +45,7 @@ def has_interrupted_callee(session: Session, run: RunRow) -> bool:
 
 
 def keeps_approval(approval: ApprovalRow) -> bool:
-    """Return whether an approval still holds in a resume of the run that asked for it, as a decided approval does."""
+    """Return whether a resume of the run that asked for this approval keeps it, which is so if someone decided it."""
     return approval.decision is not None
 
 
@@ -54,10 +57,10 @@ def copy_spend(session: Session, old: RunState, new: TreeRow) -> None:
 
 
 def copy_recording(session: Session, old: RunState, new: TreeRow) -> None:
-    """Give the new tree the old tree's fork origin, recorded MCP tools and files.
+    """Copy the old tree's fork origin and its lists of MCP tools and files to the new tree, which resumes it.
 
-    So a resumed fork is still a fork. A resumed trial reads the same recording, and the recorded calls that the old
-    trial took but never answered become available again.
+    A trial is a run that replays an earlier run's recorded tool results. If the old tree is a trial, the results that
+    it reserved for calls that never finished are freed, so that the resume can use them.
     """
     new.sqlmodel_update(old.tree.model_dump(include={"forked_from", "forked_at_turn", "mcp_tools", "files"}))
     if old.run.is_trial:
@@ -82,7 +85,7 @@ def resume_chain(session: Session, run_id: str) -> list[str]:
 
 
 def reruns_failed_items(session: Session, tree: TreeRow, *, since: TreeRow) -> bool:
-    """Return whether any resume after the tree `since`, up to `tree`, asked to run the failed items again.
+    """Return whether any resume after the tree `since`, up to `tree`, asked to rerun failed `for_each` items.
 
     Earlier resumes count too, because one may have been stopped before it reached the sub-flow with the failed items.
     """
@@ -104,7 +107,10 @@ def with_resumed_and_descendants(session: Session, top: RunRow) -> list[RunRow]:
 
 
 def _transcript_head(session: Session, run: RunRow) -> str | None:
-    """Return the id of the last message that a resume of this agent's run keeps."""
+    """Return the id of the last message that a resume of this agent's run keeps.
+
+    This is the run's last message, unless that is a model response that made the run fail, which is dropped.
+    """
     last = session.get(MessageRow, run.head) if run.head else None
     if last and last.is_response and run.outcome and run.outcome.code in _BAD_LAST_RESPONSE:
         return last.parent_id
@@ -124,12 +130,18 @@ class InheritedTask:
 
 
 def background_tasks(session: Session, state: RunState) -> list[InheritedTask]:
-    """Return the background tasks that a run inherits from the runs that it resumes or was forked from."""
+    """Return the background tasks (calls to agents that run alongside the caller) that a run inherits.
+
+    The tasks come from the runs that this run resumes or was forked from.
+    """
     return _inherited_tasks(session, state, resume_chain(session, state.run.resumes) if state.run.resumes else [])
 
 
 def tasks_of_next_resume(session: Session, state: RunState) -> list[InheritedTask]:
-    """Return the background tasks that a resume of this run would inherit."""
+    """Return the background tasks (calls to agents that run alongside the caller) that a resume would inherit.
+
+    `state` is the run that would be resumed.
+    """
     return _inherited_tasks(session, state, resume_chain(session, state.run.id))
 
 
@@ -145,7 +157,10 @@ def _inherited_tasks(session: Session, state: RunState, resumed: list[str]) -> l
 
 
 def _tasks_before_fork(session: Session, tree: TreeRow) -> list[RunRow]:
-    """Return the runs of the background tasks that a fork's original had started before the turn of the fork."""
+    """Return the background child runs that the run from which `tree` was forked had started before the fork's turn.
+
+    Earlier forks in the chain count too. The list is empty if the tree is not a fork.
+    """
     if tree.forked_from is None:
         return []
     original = session.get(TreeRow, tree.forked_from)

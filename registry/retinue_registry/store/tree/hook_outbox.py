@@ -23,7 +23,7 @@ _KEPT_FOR_OTHER_WORKERS = timedelta(minutes=10)
 
 
 def add(session: Session, run: RunRow, kind: str, approval_id: str | None = None) -> None:
-    """Add an event about a run to the outbox. Trials send no events to hooks."""
+    """Queue an event of this `kind` about a run, for delivery to the app's hooks. A trial (a test run) queues none."""
     if not run.is_trial:
         _add(session, run.task_queue, kind, run_id=run.id, approval_id=approval_id)
 
@@ -42,7 +42,7 @@ def has_events(session: Session, task_queue: str, kinds: Collection[str]) -> boo
 
 
 def fan_out(session: Session, task_queue: str, hooks: Mapping[str, Collection[str]]) -> None:
-    """Replace a batch of events with one delivery for each hook that does not have one yet.
+    """Replace a batch of the task queue's outbox events with delivery rows, one for each hook that handles the event.
 
     `hooks` maps each kind of event to the names of its hooks.
     """
@@ -62,7 +62,7 @@ def due(session: Session, task_queue: str, kind: str, hook: str, limit: int) -> 
 
 
 def lease(session: Session, delivery: DeliveryRow, duration: timedelta) -> bool:
-    """Reserve a delivery for this worker, and count the attempt. Return False if another worker reserved it first."""
+    """Reserve a hook delivery for `duration`, and count the attempt. Return False if another worker was first."""
     unleased = update(DeliveryRow).where(_has_key_of(delivery), col(DeliveryRow.attempts) == delivery.attempts)
     return session.exec(unleased.values(attempts=delivery.attempts + 1, due_at=now() + duration)).rowcount == 1
 

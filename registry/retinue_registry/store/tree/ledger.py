@@ -38,7 +38,10 @@ def time_used(tree: TreeRow, root: RunRow, until: datetime | None = None) -> tim
 
 
 def refuse_call(tree: TreeRow, caller: RunRow) -> RunError | None:
-    """Return the error for one more call by `caller` if it would exceed `max_depth` or `max_runs`, or else `None`."""
+    """Return the error for one more child run of `caller` if it would exceed the tree's budget, or else `None`.
+
+    The limits checked are `max_runs` and, if the caller is an agent, `max_depth`.
+    """
     budget = tree.budget
     if budget.max_depth is not None and caller.kind == "agent" and caller.depth >= budget.max_depth:
         message = f"The call would be at depth {caller.depth + 1}, and max_depth is {budget.max_depth}."

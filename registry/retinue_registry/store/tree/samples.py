@@ -44,7 +44,8 @@ def assign(
     """Decide for each running rollout whether a new tree uses the rollout's label or the current versions.
 
     The decision is a hash of the tree's unit, which is its user, its conversation or else its root. So all trees of a
-    unit get the same side.
+    unit get the same side. Returns the chosen labels, their versions, and the sample rows that record each decision.
+    Nothing is written.
     """
     names, versions, samples = [], dict[str, int](), []
     for rollout in running_rollouts(session):
@@ -61,12 +62,12 @@ def assign(
 
 
 def add(session: Session, root_id: str, labels: TreeLabels) -> None:
-    """Insert the rows that record which side of each rollout this new tree is on."""
+    """Insert a sample row for each running rollout, recording whether the new tree uses that rollout's label."""
     inserts.append_all(session, SampleRow, [{"root_id": root_id, **sample} for sample in labels.samples])
 
 
 def note_change(session: Session, tree: TreeRow) -> None:
-    """Mark the tree's samples as changed, so that the rollouts' judge reads the tree again."""
+    """Mark the tree's rollout sample rows as changed, so that each rollout that the tree is in recounts its result."""
     if tree.is_in_rollout:
         session.connection().execute(
             update(SampleRow).where(col(SampleRow.root_id) == tree.root_id).values(changed_at=now())

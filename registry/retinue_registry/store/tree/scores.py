@@ -22,6 +22,6 @@ def put(session: Session, run_id: str, score: NewScore, scorer: str) -> Score:
 
 
 def of_run(session: Session, run_id: str) -> tuple[Score, ...]:
-    """Return a run's newest scores, newest first."""
+    """Return the scores that were given to a run, newest first, up to a fixed maximum number of scores."""
     query = select(ScoreRow).where(ScoreRow.run_id == run_id).order_by(col(ScoreRow.time).desc()).limit(_MOST_SHOWN)
     return tuple(Score.model_validate(dict(row)) for row in session.exec(query))

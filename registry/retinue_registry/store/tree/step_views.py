@@ -22,7 +22,10 @@ _FINISHED = [status.value for status in StepStatus if status.finished]
 
 
 def count_by_name(session: Session, run: RunRow) -> list[tuple[str, StepStatus, int]]:
-    """Return a step's name, a status and a count of rows, for each step that has started, over all items and rounds."""
+    """Return `(step name, status, number of rows)` for each status that a started step of the flow run has.
+
+    A step inside a loop has one row for each item or round.
+    """
     name, status = col(StepRow.name), col(StepRow.status)
     query = select(name, status, func.count()).where(col(StepRow.run_id) == run.id, status.in_(_STARTED))
     counts = session.connection().execute(
@@ -84,7 +87,11 @@ class StepViews:
         return tuple(map(view, children[""]))
 
     def _select_shortened(self, most_items: int) -> list[Row[Any]]:
-        """Load the rows level by level, and shorten each loop that has more than `most_items` items."""
+        """Return the rows of the flow's started steps, with fewer rows for each loop of more than `most_items` items.
+
+        Such a loop gets at most `most_items` unfinished items, without their inner steps. Its finished items are only
+        counted, in `finished_items`.
+        """
         rows, parents = [], [""]
         while parents:
             level = [row for batch in batches(parents) for row in self._select(_STARTED, batch)]

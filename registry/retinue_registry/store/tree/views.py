@@ -22,12 +22,18 @@ _OF_TREE = select(RunRow).where(RunRow.root_id == bindparam("root_id"))
 
 
 def run_tree(session: Session, run_id: str, links: Links, most_items: int | None = None) -> Run:
-    """Return a run with all its steps and descendants. `most_items` limits the items shown of each `for_each`."""
+    """Return a run with its steps and descendants.
+
+    A `for_each` with more than `most_items` items shows only unfinished items, and at most that many.
+    """
     return tree_under(session, run_state.read(session, run_id), links, most_items)
 
 
 def tree_under(session: Session, state: run_state.RunState, links: Links, most_items: int | None = None) -> Run:
-    """Return the run in `state` with all its steps and descendants. `most_items` limits each `for_each`'s items."""
+    """Return the run in `state` with its steps and descendants.
+
+    A `for_each` with more than `most_items` items shows only unfinished items, and at most that many.
+    """
     row, tree, flow_fields = state.run, state.tree, dict[str, dict[str, Any]]()
     if row.kind == "flow":
         rows = [row, *_rows_under_flow(session, row, tree, most_items, flow_fields)]
@@ -41,9 +47,10 @@ def tree_under(session: Session, state: run_state.RunState, links: Links, most_i
 def _rows_under_flow(
     session: Session, flow: RunRow, tree: TreeRow, most_items: int | None, flow_fields: dict[str, dict[str, Any]]
 ) -> list[RunRow]:
-    """Return the rows of the runs to show under a flow.
+    """Return the rows of the runs under a flow run, except those of loop items that the limit `most_items` hides.
 
-    Also add to `flow_fields`, by run id, the `Run` fields that are computed separately for this flow and its sub-flows.
+    Also store in `flow_fields`, by run id, the `steps` of this flow and its sub-flows, and their `tree_usage` if items
+    are hidden.
     """
     steps = StepViews(session, flow, most_items)
     flow_fields[flow.id] = {"steps": steps.top_level()}
@@ -149,7 +156,10 @@ def _build_views(
     links: Links,
     flow_fields: dict[str, dict[str, Any]],
 ) -> dict[str, Run]:
-    """Convert rows into `Run`s, each with its children nested in it, and return them by id."""
+    """Convert rows into `Run`s, each with its children nested in it, and return them by id.
+
+    `trees` has the rows' trees. `flow_fields` maps a flow run's id to further fields to set, such as its `steps`.
+    """
     tree_of = {tree.root_id: tree for tree in trees}
     children: dict[str | None, list[Run]] = defaultdict(list)
     views: dict[str, Run] = {}

@@ -15,9 +15,9 @@ _PERCENTS = (80, 100)
 
 
 def sum_up(session: Session) -> bool:
-    """Move a batch of charges into the totals, and send the quota alerts that are due.
+    """Add a batch of usage charges to the usage totals, and queue the quota alerts that are due.
 
-    Return True if more may be left.
+    Return True if more charges may be left.
     """
     moved, checked = charges.move_to_totals(session), set()
     for spender, task_queue in {Spender.of(charge): charge.task_queue for charge in moved}.items():
@@ -34,9 +34,10 @@ def alert_key(quota_row: Any, spender: Spender) -> tuple[str, str, str]:
 
 
 def notify_hooks(session: Session, key: tuple[str, str, str], quota: Quota, task_queue: str) -> None:
-    """Notify hooks of each threshold that the quota has newly reached in its current period.
+    """Queue a `quota.reached` event for each alert percentage that the quota's use has newly reached in this period.
 
-    The caller must hold the lock on the totals, so that no alert is sent twice.
+    `key` is `(quota id, tenant, user digest)`, under which the last alert is remembered. The caller must hold the lock
+    on the usage totals, so that no alert is sent twice.
     """
     if not (reached := [percent for percent in _PERCENTS if round(100 * quota.share_used, 6) >= percent]):
         return

@@ -36,12 +36,12 @@ class Spender(NamedTuple):
 
     @classmethod
     def of(cls, row: Any) -> "Spender":
-        """Return the spender named in a row, such as a tree's row or a charge's row."""
+        """Return the spender (the tenant and user who are charged) named in a row, such as a tree's or a charge's."""
         return cls(row.tenant, row.user_digest, row.user)
 
 
 def check_start(session: Session, spender: Spender) -> None:
-    """Raise `QuotaExceeded` if a quota forbids the spender to start another root run.
+    """Raise `QuotaExceeded` if a quota forbids the spender (a tenant and a user) to start another root run.
 
     Root runs are counted under a lock, so that concurrent starts cannot exceed `max_runs`.
     """
@@ -77,7 +77,7 @@ def exceeded_error(quotas: Sequence[Quota], measures: Sequence[str] = ("cost", "
 
 
 def quota_rows_for(session: Session, spender: Spender) -> list[Any]:
-    """Return the rows of the quotas that apply to the spender."""
+    """Return the rows of the quotas that apply to the spender's tenant and user: their own, or else the defaults."""
     if not (spender.tenant or spender.user_digest):
         return []
     by_subject, parameters = defaultdict(list), {"tenant": spender.tenant, "user_digest": spender.user_digest}

@@ -23,7 +23,10 @@ _LIMITS = {"max_cost", "max_tokens", "max_runs"}
 
 
 def save(session: Session, setting: QuotaSetting, actor: str, task_queue: str) -> str:
-    """Set a quota and return its id. It replaces any quota that the same tenant or user has for the same period."""
+    """Set a quota and return its id. It replaces any quota that the same tenant or user has for the same period.
+
+    If the limits change, the change is audited, and alerts for use that is already high go to `task_queue`'s hooks.
+    """
     tenant, user_digest = _subject(session, setting)
     quota_id = _id(tenant, user_digest, setting.per)
     named_locks.take(session.connection(), charges.TOTALS_LOCK)

@@ -48,9 +48,10 @@ def report(session: Session, query: UsageQuery) -> list[UsageTotal]:
 
 
 def spend_in(spans: Sequence[Span], since: Any, before: Any, **equal: Any) -> Subquery:
-    """Return a subquery of the totals in the spans, together with the charges from `since` until `before`.
+    """Return a subquery of usage rows: the totals in `spans`, and the charges not yet added to any total.
 
-    Each keyword in `equal` names a column and the value that it must have. `None` allows any value.
+    A span is `(period, start, end)` and selects hourly, daily or monthly totals. The charges are those from `since`
+    until `before`. Each keyword in `equal` names a column and the value that it must have. `None` allows any value.
     """
 
     def part(table: type[TotalRow | ChargeRow], since: Any, before: Any) -> Select[Any]:
@@ -73,7 +74,10 @@ def rounded(cost: float) -> float:
 
 
 def _spans(periods: Sequence[Period], since: datetime, before: datetime) -> Iterator[Span]:
-    """Yield spans that cover a range of whole hours: the longest periods that fit, and shorter periods at both ends."""
+    """Yield `(period, start, end)` spans that together cover the whole hours from `since` until `before`.
+
+    `periods` lists the units to use, longest first, such as month, day and hour. The longest unit that fits is used.
+    """
     longest, *shorter = periods
     start, end = rounded_up(longest, since), start_of(longest, before)
     if start < end:
