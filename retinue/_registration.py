@@ -121,9 +121,9 @@ class Registration:
         return register if function is None else register(function)
 
     def add_toolset(self, toolset: "pydantic_ai.FunctionToolset[Any]", /, **options: Unpack[ToolOptions]) -> None:
-        """Register the tools that a Pydantic AI `FunctionToolset` holds now.
+        """Register the tools that a Pydantic AI `FunctionToolset` holds now. Tools added later are not registered.
 
-        `options` are passed to `tool` for each.
+        `options` are the options of the `tool` method, and apply to each tool.
         """
         from retinue_activities.tools.pydantic_ai_tools import tools_of
 

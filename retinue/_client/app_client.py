@@ -66,9 +66,9 @@ class AppClient:
 
     @cached_property
     def labels(self) -> "Labels":
-        """The methods that release and roll back labels.
+        """The methods that release labels, which makes their versions current, and that undo such releases.
 
-        A label is a set of versions that `agents.apply(label=...)` has saved.
+        A label is a named set of versions that `agents.apply(label=...)` has saved without making them current.
         """
         from retinue_registry.versioning.releasing import Labels
 
@@ -117,7 +117,7 @@ class AppClient:
         before: date | timedelta | str | None = None,
         tenant: str | None = None,
     ) -> list[UsageTotal]:
-        """Return totals of what runs have spent, including runs that have been pruned.
+        """Return totals of the runs, tokens and money that were spent, including by runs that have since been deleted.
 
         `by` groups the totals by any of tenant, user, agent, version, model and day. `since`, `before` and `tenant`
         limit what is counted.

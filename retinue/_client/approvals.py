@@ -138,7 +138,7 @@ class Approvals:
         return await (await decide_many(self._engine, request, by)).run()
 
     async def rules(self, *, after: str | None = None, limit: int | None = None) -> builtins.list[StandingRule]:
-        """Return all standing rules, oldest first.
+        """Return all standing rules, oldest first. A standing rule approves an agent's tool calls without asking.
 
         If `after` or `limit` is given, return one page of rules ordered by id. `after` is the last id of the previous
         page.
@@ -148,7 +148,10 @@ class Approvals:
         return await self._database.read(rules.page, after, limit)
 
     async def revoke(self, rule_id: str, *, by: Actor | str | None = None) -> StandingRule:
-        """Revoke a standing rule and return it. The calls that the rule covered need approval again."""
+        """Revoke a standing rule, which approved certain tool calls without asking, and return the rule.
+
+        Such calls need a person's approval again.
+        """
         return await self._database.write(rules.revoke, rule_id, as_actor(by).name)
 
     async def audit(

@@ -79,16 +79,19 @@ class Evals:
         return await self._database.read(evals.page, label, after, limit)
 
     async def cancel(self, id: str, *, by: Actor | str | None = None) -> Eval:
-        """Cancel an eval and return it. No more trials start, the open trials are cancelled, and their cases fail."""
+        """Cancel an eval and return it without its cases.
+
+        No more trials (the runs that try its cases) start. The open trials are cancelled, and their cases fail.
+        """
         await self._database.write(evals.cancel, id, as_actor(by).name)
         for run_id in await self._database.read(evals.open_trials, id):
             await cancel_run(self._engine, run_id, by)
         return await self.get(id, cases=False)
 
     async def save(self, name: str, path: str | os.PathLike[str], **selection: Unpack[CaseSelection]) -> int:
-        """Write recorded trees of an agent or a flow to a cases file, and return the number of cases.
+        """Write past runs of the agent or flow `name` to a file of eval cases, and return the number of cases.
 
-        The options that select the trees are the same as in `Retinue.eval`.
+        Each case is one root run with the runs under it. `selection` chooses the runs, as in `Retinue.eval`.
         """
         return await save_cases(self._engine, build_request(RunSelection, {**selection, "name": name}), Path(path))
 

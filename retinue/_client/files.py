@@ -28,9 +28,10 @@ async def build_start_request(engine: Engine, fields: Mapping[str, Any]) -> Star
 async def upload_files(
     engine: Engine, input: Any, given: Sequence[File | str], tenant: str | None, user: str | None
 ) -> tuple[Any, list[str]]:
-    """Upload the `File` objects in `given` and in `input`.
+    """Upload the `File` objects in `given` and anywhere in a run's `input`, as files of `tenant` and `user`.
 
-    Return the input with each `File` replaced by its handle, and the ids of all the uploads.
+    A string in `given` is the id of an earlier upload. Return the input with each `File` replaced by its handle (the
+    string that refers to the file in a run), and the ids of the earlier and the new uploads.
     """
     if not isinstance(given, list | tuple) or not all(isinstance(one, File | str) for one in given):
         raise RetinueError("invalid_input", 'files takes a list, such as [File("bill.pdf")].')
@@ -47,7 +48,10 @@ async def upload_files(
 
 
 def _with_handles(value: Any, found: list[File | str], depth: int) -> Any:
-    """Return `value` with each `File` replaced by its handle, down to `depth` levels. Add the files to `found`."""
+    """Return `value` with each `File` replaced by its handle string, down to `depth` levels of dicts and lists.
+
+    Append each file to `found`, unless it is already there.
+    """
     if isinstance(value, File):
         found += [] if value in found else [value]
         return value.handle

@@ -54,7 +54,7 @@ class RunHandle:
         return await self._database.read(views.run_tree, self.id, self._engine.settings.links(), most_items)
 
     async def context(self) -> RunContext:
-        """Return the run's input, user and metadata, together with its tree's budget and spending."""
+        """Return the run's input, user, metadata and scores, with the budget and spending of its whole tree of runs."""
         return await self._database.read(views.context_of, self.id)
 
     async def result(self, until: Literal["ended", "paused"] = "ended") -> Run:
@@ -127,7 +127,8 @@ class RunHandle:
         """Return the newest `limit` files of the run's tree or conversation, oldest first.
 
         If `handles` is given, return the files with those handles instead, and skip any handle that the run cannot
-        read.
+        read. A tree is a root run and the runs under it. A handle is the string that refers to a file in a run's
+        messages.
         """
         check_page_size(limit)
         return await self._database.read(
@@ -161,8 +162,8 @@ class RunHandle:
     ) -> "RunHandle":
         """Start a new root run from this run's transcript before `turn`, and return a handle to the new run.
 
-        The fork is a trial, whose tool calls get recorded results, unless `live` lets its tools really run. The fork
-        uses the original run's definition and labels, unless `version` or `label` chooses others.
+        The new run's tool calls get recorded results, unless `live` lets its tools really run. It uses the original
+        run's definition and labels, unless `version` or `label` (a named set of versions) chooses others.
         """
         request = build_request(ForkRequest, {"turn": turn, "version": version, "label": label, "live": live})
         return RunHandle(self._engine, await fork_run(self._engine, self.id, request, by), self._output_type)

@@ -35,7 +35,8 @@ class Runs:
     ) -> builtins.list[Run]:
         """Return a page of the runs that match the filters, newest first.
 
-        `after` is the last id of the previous page.
+        `after` is the last id of the previous page. If `children` is false, each run is returned without the runs under
+        it.
         """
         return await list_runs(self._engine, build_request(RunFilter, filters), after, limit, children=children)
 
@@ -140,7 +141,8 @@ class Runs:
     ) -> int:
         """Delete the trees that match the filters and ended more than `older_than` ago, and return their number.
 
-        `dry_run` only counts the trees. Raises `invalid_input` if neither an age nor a filter is given.
+        A tree is a root run and the runs under it. If the filters name only a tenant or a user, that owner's uploads
+        are erased too. `dry_run` only counts the trees. Raises `invalid_input` if neither an age nor a filter is given.
         """
         request = build_request(PruneRequest, {**filters, "older_than": older_than, "dry_run": dry_run})
         return await prune_runs(self._engine, request)

@@ -34,9 +34,9 @@ class Quotas:
         max_runs: int | None = None,
         by: Actor | str | None = None,
     ) -> Quota:
-        """Set a tenant's or a user's quota for a period, and return the quota.
+        """Set the most that a tenant or a user may spend per day or month, and return the quota.
 
-        It replaces any quota for that period.
+        The quota replaces any that the tenant or user has for the same `per`. `by` is who makes the change.
         """
         limits = {"max_cost": max_cost, "max_tokens": max_tokens, "max_runs": max_runs}
         request = parse_input(QuotaSetting, {"tenant": tenant, "user": user, "per": per, **limits})

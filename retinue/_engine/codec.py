@@ -45,9 +45,9 @@ class EncryptingCodec(PayloadCodec):
 
 
 def encrypting(converter: DataConverter, cipher: Cipher | None) -> DataConverter:
-    """Return the converter with encryption added.
+    """Return a copy of the converter that encrypts payloads with `cipher`.
 
-    Return the same object if `cipher` is `None` or it already encrypts.
+    Return `converter` itself if `cipher` is `None` or the converter already encrypts.
     """
     if cipher is None or isinstance(converter.payload_codec, EncryptingCodec):
         return converter

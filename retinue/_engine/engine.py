@@ -73,7 +73,10 @@ class Engine:
 
     @asynccontextmanager
     async def own_server(self, port: int = 0, ui_port: int | None = None) -> AsyncIterator[OwnServer]:
-        """Run the embedded server and a worker."""
+        """Run an embedded Temporal server and a worker until the block ends, and yield the server.
+
+        The engine uses that server meanwhile. A `port` of 0 means any free port. Without `ui_port` there is no Web UI.
+        """
         async with embedded_server(self.settings.state_dir, port=port, ui_port=ui_port) as server:
             self._client = await self._connect({"target_host": server.address})
             self.owns_server = True
@@ -152,9 +155,10 @@ class Engine:
         return f"No worker is serving the queue '{queue}'. Start one with `retinue worker`, or set RETINUE_TASK_QUEUE."
 
     async def best_effort(self, action: Callable[[Executions], Awaitable[object]]) -> None:
-        """Run `action` against Temporal, and ignore an error or a slow answer.
+        """Call `action` with the object that controls runs' Temporal workflows, and give up after a short timeout.
 
-        Use this only for work that a worker's sweeper would otherwise do a moment later.
+        The timeout, a `RetinueError` and an `RPCError` are ignored. So use this only for work that a worker's periodic
+        sweep would otherwise do a moment later.
         """
         with suppress(RetinueError, RPCError, TimeoutError):
             async with asyncio.timeout(_QUICK_TIMEOUT.total_seconds()):

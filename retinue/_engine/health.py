@@ -39,7 +39,10 @@ class ServiceCheck:
         self._task: asyncio.Task[bool | None] | None = None
 
     async def answer(self) -> bool | None:
-        """Return the result of the check's request, or `None` if the service failed or did not answer in time."""
+        """Run the health check and return its result, or `None` if the service failed or did not answer in time.
+
+        If an earlier check is still in flight, wait for that check instead of starting another.
+        """
         task = self._task
         if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
             task = self._task = asyncio.create_task(self._ask())

@@ -47,7 +47,7 @@ class Settings:
     def links(self) -> Links:
         """Return the base URLs for links to the console and to Temporal's Web UI.
 
-        The Web UI shows every tenant's runs, so its URL is left out within a tenant's scope.
+        The Web UI shows every tenant's runs, so its URL is left out if the current caller is confined to one tenant.
         """
         return replace(self._links(), temporal_ui=None) if scopes.current() else self._links()
 
@@ -83,7 +83,11 @@ def load_settings(temporal: str | ClientConnectConfig | None, overrides: Mapping
 
 
 def _temporal_connection(address: str | None) -> ClientConnectConfig | None:
-    """Return the arguments for `Client.connect`, or `None` if no external Temporal server is configured."""
+    """Return the arguments for `Client.connect`, or `None` if no external Temporal server is configured.
+
+    `address` overrides the address in Temporal's environment variables and config file. The special value `EMBEDDED`
+    always gives `None`.
+    """
     if address == EMBEDDED:
         return None
     environment = {**os.environ, "TEMPORAL_ADDRESS": address} if address else None

@@ -66,7 +66,11 @@ class WorkerService:
 
     @asynccontextmanager
     async def running(self, client: Client, task_queue: str, grace: timedelta) -> AsyncIterator[None]:
-        """Check the app, and then keep its lifespan entered and its background loops running until the block ends."""
+        """Check the app's setup, and then run what a worker needs besides its pollers until the block ends.
+
+        That is the user's lifespan context and the background loops for sweeping, hooks, rollouts and schedules. At the
+        end, running hooks get `grace` to finish.
+        """
         installation = self._installation
         await _check_installation(installation)
         await _check_namespace(client)

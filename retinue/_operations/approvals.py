@@ -100,7 +100,11 @@ async def count_approvals(engine: Engine, wanted: ApprovalFilter) -> int:
 
 
 async def decide(engine: Engine, approval_id: str, request: DecisionRequest, actor: Actor | str | None) -> Approval:
-    """Record a decision, if it is valid and the actor may make it, and wake the runs that wait for it."""
+    """Approve or reject an approval as `request` says, wake the runs that wait for it, and return the approval.
+
+    Raises `RetinueError` if the decision is invalid or `actor` may not make it. Repeating the decision that was already
+    made changes nothing.
+    """
     database, actor, decision = engine.database, as_actor(actor), _as_decision(request)
     row = await database.read(inbox.require, approval_id)
     if decision.args is not None and json_values.same(decision.args, row.args):
@@ -122,13 +126,19 @@ async def decide(engine: Engine, approval_id: str, request: DecisionRequest, act
 async def decide_many(
     engine: Engine, request: ApproveManyRequest | RejectManyRequest, actor: Actor | str | None
 ) -> BulkAction:
-    """Find the selected approvals, and return the action that decides them. Each is checked and audited singly."""
+    """Find the selected approvals, and return a bulk action that has not decided them yet.
+
+    When the action runs, each approval is checked and audited separately.
+    """
     actor = as_actor(actor)
     return BulkAction(await select_approvals(engine, request), lambda one: decide(engine, one, request, actor))
 
 
 async def select_approvals(engine: Engine, selection: ApprovalSelection) -> list[str]:
-    """Return the ids that were given, or else those of the run's pending approvals, oldest first."""
+    """Return the approval ids that `selection` lists, or else those pending in its run or step, oldest first.
+
+    Raises `invalid_input` unless `selection` has either ids or a run.
+    """
     ids, run_id, step = selection.ids, selection.run_id, selection.step
     if bool(ids) == (run_id is not None) or (ids and step is not None):
         raise RetinueError("invalid_input", "Give either a list of approvals' ids, or a run and perhaps a step.")
@@ -160,7 +170,10 @@ async def _require_permission(engine: Engine, row: ApprovalRow, actor: Actor, de
 
 
 async def _require_valid(engine: Engine, row: ApprovalRow, decision: Decision) -> None:
-    """Raise `RetinueError` unless the approval allows the decision's standing rule, answer and edited arguments."""
+    """Raise `RetinueError` if the decision's answer or edited tool arguments do not fit the approval in `row`.
+
+    Also raise if the decision is to be remembered for later calls, and the approval does not allow that.
+    """
     if decision.remember and not row.can_remember:
         raise RetinueError("remember_forbidden", "This allows no standing rule. Approve it without remembering.")
     await asyncio.to_thread(_check_answer, row, decision)

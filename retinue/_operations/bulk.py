@@ -35,10 +35,10 @@ class BulkAction:
     result_class: type[ActionResult] = ActionResult
 
     async def results(self) -> AsyncGenerator[ActionResult]:
-        """Act on each id in turn, and yield each result.
+        """Apply the action to each run or approval id in turn, and yield each result. A dry run only yields the ids.
 
-        An error for one id does not stop the others. After an outage the remaining ids are not tried, because each
-        attempt would wait for the same unavailable service.
+        An error for one id does not stop the others. After an outage the remaining ids get an error without being
+        tried, because each attempt would wait for the same unavailable service.
         """
         outage = None
         for one in self.ids:
@@ -65,7 +65,10 @@ class BulkAction:
 
 
 async def matching_runs(engine: Engine, wanted: RunFilter, only_open: bool = False) -> list[str]:
-    """Return the ids of the runs that match, oldest first. A filter that matches all runs is refused."""
+    """Return the ids of the runs that match `wanted`, oldest first. `only_open` leaves out runs that have ended.
+
+    Raises `RetinueError` if no filter is set, or if more runs match than one bulk action may cover.
+    """
     if matches_all(wanted):
         raise RetinueError("invalid_input", "Say which runs: give an id, or at least one filter, such as a status.")
     found: list[finding.Cursor] = []

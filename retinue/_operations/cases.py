@@ -27,7 +27,10 @@ Locate = Callable[[Finding], Finding]
 
 
 async def select_trees(engine: Engine, selection: RunSelection) -> list[str]:
-    """The ids of the roots, newest first. Of a run and its resumes, that is the last."""
+    """Return the ids of the past root runs that `selection` chooses as eval cases, newest first.
+
+    A run that was resumed is left out, so only its last resume can be chosen. Raises `no_cases` if no run matches.
+    """
     if selection.from_runs is None:
         raise RetinueError("invalid_input", "Say how many recorded runs to take, or give a cases file.")
     if not selection.status.ended:
@@ -46,7 +49,7 @@ async def select_trees(engine: Engine, selection: RunSelection) -> list[str]:
 
 
 async def cases_as_dataset(engine: Engine, selection: RunSelection) -> dict[str, Any]:
-    """Return the selected trees as the content of a cases file."""
+    """Return the content of a file of eval cases, with one case for each past root run that `selection` chooses."""
     found, size = list[dict[str, Any]](), 0
     for root_id in await select_trees(engine, selection):
         case = await _read_case(engine, root_id)
@@ -57,7 +60,10 @@ async def cases_as_dataset(engine: Engine, selection: RunSelection) -> dict[str,
 
 
 async def save_cases(engine: Engine, selection: RunSelection, path: Path) -> int:
-    """Write the file whole or not at all, for its owner alone. Returns the number of cases."""
+    """Write the past runs that `selection` chooses to a YAML or JSON file of eval cases, and return their number.
+
+    The file is replaced atomically, and only its owner can read it.
+    """
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
         raise RetinueError("invalid_input", f"Cannot save as '{path}'. End its name with .yaml or .json.")
     root_ids, is_json = await select_trees(engine, selection), path.suffix.lower() == ".json"
@@ -86,7 +92,7 @@ def _too_large(fitting: int) -> RetinueError:
 
 
 def load(path: Path) -> tuple[Any, Locate]:
-    """A file's dataset, and what gives a finding its position there."""
+    """Read a file of eval cases. Return its parsed content, and a function that adds a file position to an error."""
     found = read_documents(path, limits.CASES_FILE_BYTES)
     if len(found) != 1:
         message = "A cases file holds one dataset, with a list under `cases`. Check the path, and remove any `---`."

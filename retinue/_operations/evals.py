@@ -23,7 +23,10 @@ from retinue_registry.versioning.call_graph import CallGraph
 
 
 async def start_eval(engine: Engine, request: EvalRequest, cases: object, actor: Actor | str | None) -> Eval:
-    """Record an eval and start its workflow. `cases` is a path or a dataset, or `None` to take recorded trees."""
+    """Store an eval, start its workflow, and return the eval without waiting for it.
+
+    `cases` is the path of a cases file, a dataset, or `None` to use the past runs that `request` selects.
+    """
     labels, agent = await _resolve(engine, request.name, request.label)
     rows, report_evaluators = await _cases(engine, request, cases, agent)
     if (total := len(rows) * request.repeat) > limits.EVAL_CASES:
@@ -51,7 +54,11 @@ async def start_eval(engine: Engine, request: EvalRequest, cases: object, actor:
 
 
 async def _resolve(engine: Engine, name: str, label: str | None = None) -> tuple[TreeLabels, AgentVersion]:
-    """Return the labels that the name or `label` chooses, and the version that the name resolves to under them."""
+    """Return the label to run under, with its versions, and the version of the agent or flow that `name` then means.
+
+    A label is a named set of versions. It is given as `label` or as `name@label`. Without one, the first result is
+    empty.
+    """
     if label not in (None, (request := _parse_name(name, label)).chosen_label):
         raise RetinueError("invalid_input", "The name and the label option give two labels. Leave one out.")
     labels = await engine.installation.tree_labels(request.chosen_label) if request.chosen_label else TreeLabels()
@@ -61,7 +68,9 @@ async def _resolve(engine: Engine, name: str, label: str | None = None) -> tuple
 async def _current_versions(engine: Engine, agent: AgentVersion, labels: TreeLabels) -> dict[str, int]:
     """Return the current version numbers of the agent and of everything that it can call, by name.
 
-    An eval keeps these versions, so that saving a definition during the eval does not change what is evaluated.
+    An eval keeps these versions, so that saving a definition during the eval does not change what is evaluated. A
+    version in `labels`, the set of candidate versions under test, affects which callees are found. Definitions that are
+    not stored in the database are left out.
     """
     catalog = engine.registry.catalog_under(labels.versions)
     calls = (await CallGraph.of(catalog, [agent])).calls
@@ -70,7 +79,10 @@ async def _current_versions(engine: Engine, agent: AgentVersion, labels: TreeLab
 
 
 async def _pinned_judge(engine: Engine, name: str) -> str:
-    """Return a reference to the judge's current version, so that the same version judges all cases."""
+    """Return `name@version` for the agent that judges an eval's answers, so that one version judges all cases.
+
+    Raises `wrong_kind` if `name` is a flow.
+    """
     if (judge := (await _resolve(engine, name))[1]).definition.kind != "agent":
         raise RetinueError("wrong_kind", f"'{judge.name}' is a flow. The judge must be an agent.")
     return str(judge)
@@ -79,7 +91,10 @@ async def _pinned_judge(engine: Engine, name: str) -> str:
 async def _cases(
     engine: Engine, request: EvalRequest, source: Any, agent: AgentVersion
 ) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Return the rows to store for the eval's cases, and the evaluators of the eval's report."""
+    """Return the rows to store for an eval's cases, and the evaluators that run on the eval's whole report.
+
+    `source` is the path of a cases file, a dataset, or `None` to use the past runs that `request` selects.
+    """
     if request.callees and _parse_name(request.name).reference.is_pinned:
         raise RetinueError("invalid_input", "Callers cannot be given a callee's version. Put it in a label.")
     if source is None:
@@ -101,7 +116,11 @@ async def _cases(
 
 
 def _read_dataset(engine: Engine, source: Any, agent: AgentVersion, is_metered: bool) -> datasets.Cases:
-    """Read and check a dataset, given as a path or an object. Errors in a file get their position in that file."""
+    """Read the eval cases in `source`, a path or a dataset object, and check that they suit `agent`.
+
+    `is_metered` says that the eval's spending must be counted, because it has a cost limit or belongs to a tenant.
+    Raises `CompilationError`, with each error's position if `source` is a file.
+    """
     locate = None
     if isinstance(source, str | os.PathLike):
         source, locate = sources.load(Path(source))

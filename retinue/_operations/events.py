@@ -11,7 +11,10 @@ from retinue_registry.store.tree import sent_events
 
 
 async def send_event(engine: Engine, event: NewEvent) -> SentEvent:
-    """Store the event, and wake the runs that wait for its key. If Temporal is down, the sweeper wakes them later."""
+    """Store an event, wake the flow runs that wait for its key, and return what became of the event.
+
+    If Temporal is down, a worker's periodic sweep wakes the runs later.
+    """
     text = await asyncio.to_thread(json_values.dumps, event.data)
     if len(text.encode()) > limits.EVENT_BYTES:
         message = f"The event's data is larger than {limits.format_size(limits.EVENT_BYTES)}. Send an id or a link."

@@ -31,7 +31,7 @@ class ForkRequest(Request):
 
 
 async def fork_run(engine: Engine, run_id: str, request: ForkRequest, actor: Actor | str | None) -> str:
-    """Start a new root with the run's transcript before the requested turn, and return the new id."""
+    """Start a new root run from the transcript of the run `run_id` before `request.turn`, and return the new id."""
     if request.version and request.label:
         raise RetinueError("invalid_input", "A version and a label each choose what runs. Leave one out.")
     await preload("retinue_activities.trials.forks", "retinue_activities.trials.starting")

@@ -31,7 +31,11 @@ async def run_snapshot(engine: Engine, run_id: str) -> snapshots.RunSnapshot:
 
 
 async def root_without_callees(engine: Engine, run_id: str, names: Sequence[str]) -> Run:
-    """Return a root of one of these agents or flows. Raises `unknown_run` for any other run, and for a trial."""
+    """Return a root run without the runs under it.
+
+    Raises `unknown_run` if the run has a parent, is not of an agent or flow in `names`, or is a trial (a test run whose
+    tool calls get recorded results).
+    """
     run = await engine.database.read(views.run_alone, run_id, Links())
     if run.parent_id or run.trial or run.name not in names:
         raise run_state.unknown_run(run_id)
@@ -68,7 +72,10 @@ async def has_called_tools(engine: Engine, root_id: str) -> bool:
 
 
 async def runs_for_user(engine: Engine, run_ids: Sequence[str]) -> list[OwnRun]:
-    """Return these runs as the role `user` sees them. Raises `unknown_run` for a callee or a trial."""
+    """Return the reduced view of each run that callers with the role `user` get.
+
+    Raises `unknown_run` for a run that another run called, or a trial (a test run with recorded tool results).
+    """
     return await engine.database.read(own_runs.read, run_ids)
 
 
@@ -78,7 +85,10 @@ async def require_run_for_user(engine: Engine, run_id: str) -> None:
 
 
 async def require_file_for_user(engine: Engine, run_id: str, handle: str) -> None:
-    """Raise `unknown_file` unless the file was sent with the run, or is named in the run's answer."""
+    """Raise `unknown_file` unless a caller with the role `user` may download the file `handle` of this run.
+
+    They may if the file was sent with the run, or is named in the run's answer.
+    """
     [run] = await runs_for_user(engine, [run_id])
     sent = (await engine.database.read(run_state.read, run_id)).tree.files or []
     if handle not in [*sent, *handles_in(str(run.output))]:

@@ -54,7 +54,10 @@ class ResumeManyRequest(_ResumeOptions, ManyRunsRequest):
 
 
 async def resume_run(engine: Engine, run_id: str, request: ResumeRequest, actor: Actor | str | None) -> str:
-    """Continue a root as a new run, and return the new run's id. A second resume returns the same id."""
+    """Continue a root run that did not complete as a new run, and return the new run's id.
+
+    Resuming the same run again returns the same id.
+    """
     actor = as_actor(actor)
     old, changes = await _check_resume(engine, run_id, request)
     if old.tree.resumed_as is None:
@@ -66,9 +69,10 @@ async def resume_run(engine: Engine, run_id: str, request: ResumeRequest, actor:
 
 
 async def resume_many(engine: Engine, request: ResumeManyRequest, actor: Actor | str | None) -> BulkAction:
-    """Find the runs that match, and return the action that resumes them.
+    """Find the runs that match, and return a bulk action that has not resumed them yet.
 
-    Only `concurrency` of the new runs work at once, so that a provider which has just recovered is not flooded.
+    The action waits while `request.concurrency` of the new runs are working, so that a model provider which has just
+    recovered is not flooded.
     """
     actor, working = as_actor(actor), set[asyncio.Task[None]]()
     options = {name: getattr(request, name) for name in _ResumeOptions.model_fields}

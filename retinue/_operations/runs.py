@@ -28,7 +28,10 @@ class PruneRequest(ManyRunsRequest):
 
 
 async def list_runs(engine: Engine, wanted: RunFilter, after: str | None, limit: int, *, children: bool) -> list[Run]:
-    """Return a page of the runs that match, newest first. `after` is the last id of the previous page."""
+    """Return a page of the runs that match, newest first. `after` is the last id of the previous page.
+
+    If `children` is false, each run is returned without the runs under it.
+    """
     check_page_size(limit)
     check_length(FILTER_CHARACTERS, after=after)
     return await engine.database.read(finding.newest, wanted, after, limit, engine.settings.links(), children)
@@ -54,9 +57,9 @@ async def cancel_many(engine: Engine, request: ManyRunsRequest, actor: Actor | s
 
 
 async def prune_runs(engine: Engine, request: PruneRequest) -> int:
-    """Remove the ended trees that match, and return their number.
+    """Delete the ended root runs that match, each with the runs under it, and return the number of root runs.
 
-    If the filters name only a tenant or a user, that owner's uploads are erased as well.
+    If the filters name only a tenant or a user, that owner's uploads are erased as well. A dry run only counts.
     """
     before = _time_ago(0 if request.older_than is None else request.older_than)
     if request.older_than is None and matches_all(request):

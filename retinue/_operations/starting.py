@@ -39,7 +39,8 @@ async def record_run(
 
     Args:
         attempt: Identifies the request of a client that retries without an id.
-        strict: A run with the request's id must also have its pinned version and its output schema.
+        strict: Whether an existing run with the request's id must also match the request's pinned version and
+            output schema. A run that does not match raises `run_id_conflict`.
 
     Returns:
         The arguments for `launch`: the run's row, and its budget if that is known without another read.
@@ -65,7 +66,10 @@ async def record_run(
 
 
 async def launch(engine: Engine, run: RunRow, budget: Budget | None = None) -> str:
-    """Start the workflow of a recorded run, unless it has started, and return the run's id."""
+    """Start the Temporal workflow of a stored run, unless the run has started or ended, and return the run's id.
+
+    `budget` is the run's stored budget. It is read from the database if it is not given.
+    """
     if run.started_at is None and run.outcome is None:
         budget = budget or (await engine.database.read(run_state.read, run.id)).tree.budget
         with temporal_errors(f"The run '{run.id}' is recorded, and a worker will start it."):

@@ -69,10 +69,10 @@ def _watch_of(engine: Engine) -> _WorkerWatch:
 
 
 async def through_outages(engine: Engine, kind: _Awaited, id: str, read: Callable[[], Awaitable[T]]) -> T:
-    """Call `read` until the database answers, and return the result.
+    """Call `read` again and again during a database outage until it succeeds, and return its result.
 
-    Errors that waiting cannot fix, such as a wrong URL or a missing key, are raised. `kind` and `id` name the waiting
-    run or eval in the warning.
+    Errors that waiting cannot fix, such as a wrong URL, are raised. So is an outage if the database has never answered
+    this process. `kind` and `id` name the awaited run or eval in the logged warning.
     """
     while True:
         try:
@@ -97,7 +97,8 @@ class Waiter:
     async def until(self, condition: Condition) -> None:
         """Wait until the run meets `condition` or its workflow has closed. The caller must then re-read the database.
 
-        Call this method only if the last read found the run still open.
+        Call this method only if the last read found the run still open. The wait can also end early, if the workflow
+        had already closed at the previous call.
         """
         executions = await self._engine.executions()
         if self._closed and self._closed.done():
@@ -132,7 +133,10 @@ class Waiter:
 
 @contextmanager
 def waiting_for(engine: Engine, run_id: str, *, follows_text: bool = False) -> Iterator[Waiter]:
-    """Yield a `Waiter` that is subscribed to the run's changes until the block ends."""
+    """Yield a `Waiter` that is subscribed to the run's changes until the block ends.
+
+    `follows_text` also asks the worker to stream the model's text as it is written.
+    """
     with engine.installation.monitor.subscribe([run_id], follows_text=follows_text) as subscription:
         waiter = Waiter(engine, run_id, subscription)
         try:

@@ -173,7 +173,10 @@ def _free_port(port: int, option: str) -> int:
 
 
 def listen(host: str, port: int, option: str) -> socket.socket:
-    """Return a listening socket. Raises `port_in_use`, with a message that suggests the command-line `option`."""
+    """Return a socket that listens on `host` and `port`, or raise `port_in_use` if that fails.
+
+    `option` is the command-line flag that the error suggests for choosing another port.
+    """
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

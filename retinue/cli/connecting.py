@@ -24,7 +24,9 @@ async def start_and_wait(
 ) -> int:
     """Call `start`, which starts a run and returns its id. Then print the run, and return the exit status.
 
-    With `detach`, the run's id is printed at once. Otherwise the command waits for the run first.
+    With `detach`, the run's id is printed at once. Otherwise the command waits for the run first. `until` says whether
+    that wait also ends when the run waits for a person. `actor` is who decides the approvals that are answered at the
+    terminal, and `stream` prints the model's text as it is written.
     """
     async with connected(output, app, detach):
         handle = app.runs.get(await start())

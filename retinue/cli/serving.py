@@ -33,7 +33,12 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(app: Retinue, host: str, port: int, groups: Sequence[str], port_option: str) -> AsyncIterator[str]:
-    """Serve the API and the console until the context exits, and yield the console's URL."""
+    """Serve the API and the console until the context exits, and yield the console's URL.
+
+    `groups` are the groups of the local admin, when no authentication is set up. `port_option` is the flag that the
+    error suggests if the port is in use. Raises `invalid_setting` for a host other than loopback without
+    authentication, and for `groups` with authentication.
+    """
     asgi = app.asgi(local_groups=groups)
     if not is_loopback(host) and not asgi.state.authentication.access.is_set_up:
         message = (

@@ -105,7 +105,10 @@ class TestKit:
         await self._stack.aclose()
 
     def script(self, agent: str, first: ScriptedTurn, /, *more: ScriptedTurn) -> None:
-        """Set what this agent's model replies on each turn: text, calls, or a function of the prompt."""
+        """Set what this agent's model replies: `first` on its first turn, and each of `more` on the following turns.
+
+        A reply is text, tool calls, or a function of the prompt. The last reply repeats on any later turns.
+        """
         self._model.script(agent, first, *more)
 
     def stub(self, agent: str, answer: Any) -> None:
@@ -183,8 +186,8 @@ class TestKit:
     async def _poll_until_found(self, find: Callable[[], Awaitable[list[T]]]) -> list[T]:
         """Call `find` until it returns a list that is not empty, and return the list.
 
-        Other branches of a flow may not have reached their wait yet. Give up when no run is working any more, or after
-        a time limit.
+        Other branches of a flow may not have reached their wait yet. Give up and return an empty list when no run is
+        working any more, or after a time limit.
         """
         give_up_at = time.monotonic() + _POLL_LIMIT_SECONDS
         while not (found := await find()) and time.monotonic() < give_up_at:

@@ -22,7 +22,10 @@ class ScriptedModel:
         self._scripts: dict[str, Script] = {}
 
     def script(self, name: str, first: ScriptedTurn, /, *more: ScriptedTurn) -> None:
-        """Set what the model `scripted:<name>` replies on each turn: text, calls, or a function of the prompt."""
+        """Set what the model `scripted:<name>` replies: `first` on the first turn, and each of `more` on later turns.
+
+        A reply is text, tool calls, or a function of the prompt. The last reply repeats on any turns after that.
+        """
         self._scripts[name] = Script(first, *more)
 
     def __call__(self, name: str) -> "Model":
@@ -68,9 +71,10 @@ def _prompt(messages: "list[ModelMessage]", info: "AgentInfo") -> Prompt:
 
 
 def _files(items: Iterator[Any]) -> Iterator[tuple[str, bytes | None]]:
-    """Yield the handle and the content of each file in a prompt's items.
+    """Yield the handle (the string that refers to a file) and the content of each file in a prompt's items.
 
-    Each file is a text note, and the next item is the file's content if the note ends with "follows."
+    Each file is a text note. If the note ends with "follows.", the next item is the file's content. Otherwise the
+    content is `None`.
     """
     for note in items:
         content = next(items) if note.endswith("follows.") else None

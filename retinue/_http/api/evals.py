@@ -28,7 +28,7 @@ async def start_eval(app: App, who: Operator, body: StartEval) -> Eval:
 
 @router.post("/evals/save")
 async def save_cases(app: App, _: Viewer, body: RunSelection) -> dict[str, Any]:
-    """Return the selected runs as a dataset of eval cases. The dataset contains users' data."""
+    """Return the selected runs as a dataset of eval cases. Nothing is stored. The dataset contains users' data."""
     return await cases_as_dataset(app._engine, body)
 
 

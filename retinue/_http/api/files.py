@@ -29,7 +29,7 @@ async def upload(request: Request, app: App, who: OperatorOrUser, name: str | No
 
 @router.get("/files")
 async def list_files(app: App, _: Viewer, run_id: str, limit: Limit = 100) -> list[FileInfo]:
-    """List the newest files of a run's tree or conversation."""
+    """List the newest `limit` files of a run's whole call tree or conversation, oldest first."""
     return await app.runs.get(run_id).files(limit=limit)
 
 

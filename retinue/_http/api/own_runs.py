@@ -14,7 +14,11 @@ _EVENT_FIELDS = {
 
 
 def check_start(who: Principal, request: StartRequest) -> None:
-    """Raise `forbidden` unless a caller with the role `user` may start the requested run."""
+    """Raise `forbidden` unless `who`, a caller with the role `user`, may start the requested run.
+
+    Such a caller may start only the agents and flows listed for them, and may not give a label, an output schema, or a
+    history with tool calls.
+    """
     if request.name not in who.agents:
         fix = f"You can start: {', '.join(who.agents)}." if who.agents else "Ask whoever runs this service for access."
         raise RetinueError("forbidden", f"You cannot start that agent or flow. {fix}")

@@ -92,7 +92,10 @@ async def list_runs(app: App, who: ViewerOrUser, query: Annotated[Listing, Query
 
 
 async def _view(app: App, who: Principal, run_id: str, most_items: int | None = None) -> Run | OwnRun:
-    """Return a run as the caller may see it. The role `user` gets a reduced view, and only of their own runs."""
+    """Return a run as the caller may see it. The role `user` gets a reduced view, and only of their own runs.
+
+    For other roles, `most_items` limits how many items of each `for_each` step are loaded.
+    """
     if who.role == "user":
         return (await reading.runs_for_user(app._engine, [run_id]))[0]
     return await app.runs.get(run_id).show(most_items=most_items)
@@ -121,7 +124,11 @@ async def events(
     follow: bool = True,
     last_event_id: Annotated[int | None, Header(ge=0, lt=2**62)] = None,
 ) -> Response:
-    """Stream a run's events as server-sent events, each named by its kind. The stream ends when the run ends."""
+    """Stream a run's events as server-sent events, each named by its kind. The stream ends when the run ends.
+
+    Only events after the id in `Last-Event-ID` or `after` are sent. With `follow=false`, the stream ends after the
+    events so far. The status is 204 if the run has ended and there are no such events.
+    """
     handle, after = app.runs.get(id), last_event_id or after or 0
     await _require_visible(app, who, id)
     run = await reading.run_snapshot(app._engine, id)

@@ -9,9 +9,10 @@ GET_RUN, CANCEL_RUN = "get_run", "cancel_run"
 
 
 def check_exposed(names: Sequence[str]) -> list[str]:
-    """Validate the names to expose, and return them without duplicates.
+    """Validate the names of the agents and flows to serve to other programs, and return them without duplicates.
 
-    Each name is also turned into the name of an MCP tool, so two names that give the same tool name are refused.
+    Each name also becomes the name of an MCP tool. Raises `invalid_setting` if a name is invalid, or if its tool name
+    is already taken.
     """
     by_tool = {GET_RUN: "", CANCEL_RUN: ""}
     for name in names:

@@ -67,7 +67,11 @@ class Guards:
             )
 
     def _problem(self, scope: Scope, headers: Headers, most_bytes: int) -> Finding | None:
-        """Return the reason to refuse a request, or `None` if the request may continue."""
+        """Return the reason to refuse a request, or `None` if the request may continue.
+
+        A request is refused if it comes from another machine while only local callers are served, if a page on another
+        site made it, or if its `Content-Length` exceeds `most_bytes`.
+        """
         if self._local_only and not _is_local(scope, headers):
             return Finding("forbidden", "With no authentication, only this machine is served. Set RETINUE_TOKENS.")
         if _is_from_another_site(scope["method"], headers, self._console_url):

@@ -38,7 +38,11 @@ class Authentication:
         self._local = Principal(name=current_user(), role="admin", groups=tuple(local_groups))
 
     async def identify(self, request: Request, token: str | None) -> Principal:
-        """Return the principal who sent a request, or raise `unauthenticated`."""
+        """Return the principal who sent a request, or raise `unauthenticated`.
+
+        The bearer `token` is tried first, or the session cookie if there is no token, and then the app's own
+        authenticators. If no authentication is set up, every sender is the local admin.
+        """
         if not self.access.is_set_up:
             return self._local  # The `Guards` middleware has already refused requests from other machines.
         if holder := self.access.holder_of(token) if token else await self._signed_in(request):

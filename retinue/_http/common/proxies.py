@@ -63,7 +63,11 @@ class PathPrefix:
         return forwarded if forwarded.endswith(root) else forwarded + root
 
     def _still_has_prefix(self, path: str, prefix: str, root: str) -> bool:
-        """Return whether `prefix` at the start of `path` was left there by the proxy, and is not the app's own."""
+        """Return whether `prefix`, with which `path` starts, is the reverse proxy's prefix and has not been stripped.
+
+        The answer is in doubt only if the app's own routes start the same way, as with `/agents`. `root` is the path at
+        which the app is mounted, or an empty string.
+        """
         if prefix not in self._sections:
             return True
         if root or prefix == "/api":  # The API's own paths would be taken for the console's.

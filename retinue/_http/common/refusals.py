@@ -119,7 +119,7 @@ def message_for_caller(code: str, message: str) -> str:
 
 
 def for_caller(findings: Sequence[Finding]) -> list[Finding]:
-    """Return the findings, with a generic message in place of each message that the current caller may not read."""
+    """Return the errors, with a generic message in place of each message that the current caller may not read."""
     shown = [(found, message_for_caller(found.code, found.message)) for found in findings]
     return [found if message == found.message else Finding(found.code, message) for found, message in shown]
 

@@ -56,7 +56,10 @@ async def _action(app: App, who: Operator, verb: Verb, filters: Mapping[str, str
 async def ask_about_requests(
     request: Request, app: App, _: Operator, id: Annotated[list[str] | None, Query(max_length=_MOST_REQUESTS)] = None
 ) -> Response:
-    """Show the selected approvals in full and ask for a decision, because the inbox shortens long arguments."""
+    """Show the approvals with the ids in `id` in full, and ask for one decision on all of them.
+
+    This page is needed because the list of approvals shortens long arguments.
+    """
     if not id:
         raise RetinueError("invalid_input", "No request was ticked. Go back, and tick those to decide.")
     return page(request, "bulk_requests.html", approvals=[await app.approvals.get(one) for one in dict.fromkeys(id)])
@@ -79,7 +82,10 @@ async def decide_requests(
 
 
 def _progress(request: Request, action: BulkAction, verb: str, subjects: str) -> Response:
-    """Return a streamed page that carries out a bulk action and shows the action's progress and errors."""
+    """Return a streamed page that carries out a bulk action and shows the action's progress and errors.
+
+    `verb` names the action on the page, and `subjects` names what is acted on.
+    """
     total = len(action.ids)
     shown = {"verb": verb, "subjects": subjects, "total": total}
 

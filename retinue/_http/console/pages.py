@@ -91,7 +91,7 @@ def _as_text(value: object) -> str:
 
 
 def clipped(value: object, length: int = _LONGEST_SHOWN) -> str:
-    """Return a value as text of at most `length` characters, followed by a count of any characters that were cut."""
+    """Return a value as text, cut to `length` characters and then followed by a count of any characters cut."""
     text = _as_text(value)
     return text if len(text) <= length else f"{text[:length]}… ({len(text) - length:,} more characters)"
 

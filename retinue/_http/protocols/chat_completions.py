@@ -67,7 +67,10 @@ async def complete(
 
 
 async def _wait_unless_client_leaves(request: Request, reply: Reply) -> Run | None:
-    """Wait until the reply's run ends or pauses, and return the run. Return `None` if the client disconnects first."""
+    """Wait until the run behind `reply` ends or waits for an approval, and return the run.
+
+    Return `None` if the client disconnects first.
+    """
     waiting = asyncio.create_task(reply.served.answering(reply.run_id, reply.result()))
     leaving = asyncio.ensure_future(request.receive())
     try:

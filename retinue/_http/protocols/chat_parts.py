@@ -41,7 +41,7 @@ class Part(BaseModel):
 
     @property
     def attached(self) -> File | str | None:
-        """Return the part's file or the id of the upload that the part refers to, or `None` for a text part."""
+        """Return the file that this part of a chat message carries, the id of an upload, or `None` for a text part."""
         return self._attached
 
     @model_validator(mode="after")

@@ -54,9 +54,10 @@ class Reply:
         return StreamText(PREAMBLE_CHARACTERS if definition.tools or definition.callable_agents else 0)
 
     async def chunks(self, text: StreamText, known: int, include_usage: bool) -> AsyncGenerator[str]:
-        """Yield the data of each server-sent event of a streamed reply.
+        """Yield the data of each server-sent event of a streamed chat completion, in OpenAI's format.
 
-        `known` is the id of the run's last event at the time when the request arrived.
+        `text` buffers the run's text. `known` is the id of the run's last event at the time when the request arrived.
+        `include_usage` adds a last chunk with the token counts.
         """
         usage: dict[str, Any] = {"usage": None} if include_usage else {}
         pieces = asyncio.Queue[str | None]()
@@ -80,9 +81,10 @@ class Reply:
         yield "[DONE]"
 
     async def _follow(self, text: StreamText, known: int, send: Callable[[str], None]) -> Run:
-        """Pass the run's text to `send` piece by piece, and return the run when it ends or pauses.
+        """Pass the run's text to `send` piece by piece, and return the run when it ends or waits for an approval.
 
-        Nothing is sent before the event with the id `known`, because a later event may have reset the earlier text.
+        `known` is the id of the run's last event when the request arrived. Text from earlier events is held in the
+        buffer `text` until that event is reached, because one of those events may reset the text.
         """
         async for event in self.served.app.runs.get(self.run_id).events():
             if event.kind == "approval.requested":

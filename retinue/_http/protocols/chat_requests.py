@@ -48,7 +48,10 @@ class _Message(BaseModel):
         return self.role == "tool" or (self.role == "assistant" and bool(has_text or self.tool_calls))
 
     def as_entry(self, kept_files: list[File | str]) -> dict[str, Any]:
-        """Convert the message to an entry of a run's history. A file that is not in `kept_files` becomes a note."""
+        """Convert the chat message to an entry of a run's history.
+
+        An attached file that is not in `kept_files` is replaced by a note that says that it was left out.
+        """
         texts = [_text_of(part, kept_files) for part in self.content]
         calls = [
             {"id": one.id, "name": one.function.name, "args": one.function.arguments} for one in self.tool_calls or ()
@@ -110,7 +113,11 @@ class ChatRequest(BaseModel):
         return request
 
     def as_start(self, definition: Definition) -> tuple[dict[str, Any], list[File | str]]:
-        """Return the fields of a `StartRequest`, and the files to attach. A flow gets only the last message."""
+        """Convert the chat request to the fields of a `StartRequest` for `definition`, and the files to attach.
+
+        The user's last message becomes the input. The other messages become an agent's history, and are dropped for a
+        flow. If there are too many files, those of the oldest messages are left out.
+        """
         question, is_flow = self._question, definition.kind == "flow"
         earlier = [] if is_flow else [one for one in self.messages if one is not question]
         newest = (part.attached for one in [question, *earlier[::-1]] for part in one.content if part.attached)
@@ -138,7 +145,10 @@ class ChatRequest(BaseModel):
         return next(said, self.messages[0])
 
     def _schema_for(self, definition: Definition) -> dict[str, Any] | None:
-        """Return the output schema that `response_format` asks for, or `None` to keep the definition's own schema."""
+        """Return the output schema that `response_format` asks for, or `None` to keep the definition's own schema.
+
+        Raises `CompilationError` if a format other than text is asked of a flow.
+        """
         if (wanted := self.response_format) is None or wanted.type == "text":
             return None
         if definition.kind == "flow":

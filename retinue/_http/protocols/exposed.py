@@ -42,7 +42,10 @@ class Exposed:
 
     @property
     def references(self) -> list[str]:
-        """Return the exposed names that the caller may use. For the role `user`, an entry may be `name@version`."""
+        """Return the names of the agents and flows that are served over `/v1` and `/mcp` and that the caller may use.
+
+        For the role `user`, an entry may be `name@version`.
+        """
         if self.who.role != "user":
             return list(self.names)
         return [one for one in self.who.agents if split_reference(one)[0] in self.names]
@@ -74,9 +77,10 @@ class Exposed:
         return self.who.name if self.who.role == "user" else asked or self.who.name
 
     async def start(self, fields: dict[str, Any], *, key: str | None = None, is_retry: bool = False) -> str:
-        """Start a run and return its id. If the request repeats an earlier request, return the earlier run's id.
+        """Start a run from the `fields` of a `StartRequest`, and return its id, or the id of the run that it repeats.
 
-        If an idempotency `key` is given, only the key decides whether the request is a repeat.
+        If an idempotency `key` is given, only the key decides whether the request is a repeat. Otherwise an earlier
+        request with the same content can be matched. `is_retry` says that the client marked this request as a retry.
         """
         self.require_operator()
         who, engine = self.who, self.app._engine
@@ -105,9 +109,10 @@ class Exposed:
         return run.id
 
     async def answering(self, run_id: str, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work`, which produces the answer to a request, and return its result.
+        """Await `work`, which produces the client's answer from the run `run_id`, and return its result.
 
-        If `work` fails or is cancelled, or the server stops, the run is marked as unanswered.
+        If `work` fails or is cancelled, record that the client got no answer, so that its retry reuses the run. If the
+        server stops first, record the same and raise `server_stopping`.
         """
         working, stopping = detach(work), detach(self.stopping.wait())
         try:
@@ -130,7 +135,10 @@ class Exposed:
             await mark_unanswered(self.app._engine, run_id)
 
     async def run(self, run_id: str) -> Run:
-        """Return a root run without its children. The run must be of an agent or flow that is exposed to the caller."""
+        """Return a root run without its children.
+
+        Raises `unknown_run` unless the run is of an agent or flow that is served to this caller.
+        """
         names = [split_reference(one)[0] for one in self.references]
         return await reading.root_without_callees(self.app._engine, run_id, names)
 

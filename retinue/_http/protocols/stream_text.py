@@ -39,13 +39,14 @@ class StreamText:
         return "" if is_behind or (len(self._text) < self._held_back and not self._sent) else self.up_to(self._text)
 
     def leave_turn(self) -> None:
-        """Stop following the current turn, so that the next text is sent as a new paragraph."""
+        """Forget which text of the model's current turn was sent, so that the next text is sent as a new paragraph."""
         self._sent = ""
 
     def up_to(self, text: str) -> str:
-        """Return the part of `text` that has not been sent yet, and count that part as sent.
+        """Return the part of `text`, the model's whole text so far in this turn, that the client has not been sent.
 
-        Raises `stream_restarted` if `text` does not start with what was already sent in this turn.
+        That part then counts as sent. It starts with a paragraph break if it follows an earlier turn's text. Raises
+        `stream_restarted` if `text` does not start with what was already sent in this turn.
         """
         if not text.startswith(self._sent):
             message = (

@@ -131,7 +131,7 @@ def commands_for(kind: str) -> typer.Typer:
         name: Name,
         force: Annotated[bool, typer.Option("--force", help="Delete it even if it is in use.")] = False,
     ) -> None:
-        """Delete a definition with all its versions. Runs in flight finish."""
+        """Delete a definition with all its versions. Runs that have already started continue."""
         await of_kind().delete(name, force=force)
         output.result({"name": name, "deleted": True}, f"{name} deleted")
 

@@ -158,7 +158,11 @@ async def _decide_each(
     step: str | None,
     yes: bool,
 ) -> int:
-    """Decide the approvals that `ids`, `run` and `step` select, print the results, and return the exit status."""
+    """Decide the approvals that `ids`, `run` and `step` select, print the results, and return the exit status.
+
+    `request_for` builds the decision for an approval's id. If `run` is given, first ask for confirmation with `verb`,
+    unless `yes` is set.
+    """
     from retinue._operations import approvals
     from retinue._operations.bulk import BulkAction
 
@@ -210,7 +214,7 @@ async def audit(
     after: int | None = None,
     limit: int = 100,
 ) -> None:
-    """List requests, decisions, rules, cancels, resumes and changes to quotas, newest first."""
+    """List the audit log, newest first: approval requests, decisions, rules, cancels, resumes and quota changes."""
     found = await load_app().approvals.audit(approval_id=id, after=after, limit=limit)
     rows = [
         (

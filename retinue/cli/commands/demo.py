@@ -19,7 +19,7 @@ async def demo(
     output: Output,
     model: Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="Run the writer on a real model.")] = None,
 ) -> int:
-    """Take a tour: pinned versions, deadlines, approvals, resuming and a rollout. It needs no key."""
+    """Take a tour: pinned versions, deadlines, approvals, resuming and a rollout. It needs no API key."""
     from retinue.cli.commands.tour import Tour
 
     real_model = parse(ModelBinding, model) if model else None

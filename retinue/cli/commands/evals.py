@@ -73,7 +73,7 @@ async def run_eval(
     *,
     selection: Flags,
 ) -> int:
-    """Try a version on recorded runs, or on a cases file. Only read-only tools can run."""
+    """Evaluate an agent or a flow on past runs, or on a cases file. Only read-only tools really run."""
     from retinue._operations.cases import save_cases
     from retinue._operations.evals import start_eval
 
@@ -132,7 +132,7 @@ async def wait(output: Output, id: EvalId, allow: Allow = 0, junit: Junit = None
 
 @command(eval_commands)
 async def cancel(output: Output, id: EvalId, by: By = None) -> None:
-    """Cancel an eval. No more trials start, and running trials are cancelled."""
+    """Cancel an eval. No more of its cases start, and the running cases are cancelled."""
     found = await load_app().evals.cancel(id, by=by)
     output.result(found, f"{id} is {found.status}.")
 
@@ -175,7 +175,10 @@ async def _wait(output: Output, app: Retinue, started: Eval) -> Eval:
 
 
 def _report(output: Output, result: Eval, allow: int, junit: Path | None) -> int:
-    """Print an eval, write its JUnit file if a path is given, and return the exit status."""
+    """Print an eval, write its JUnit file if a path is given, and return the exit status.
+
+    The status is 1 if more than `allow` cases did not pass, and otherwise 0.
+    """
     if junit:
         try:
             junit.parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ Force = Annotated[
 
 @command(label_commands, "list")
 async def list_labels(output: Output, after: After = None, limit: Limit = None) -> None:
-    """List the labels."""
+    """List the labels. A label is a named set of versions that can be released together."""
     found = await load_app().labels.list(after=after, limit=(limit := output.page_size(limit)))
     rows = [(one.name, one.status, _versions_of(one), local_time(one.updated_at), one.author) for one in found]
     output.result(found, table(["LABEL", "STATUS", "VERSIONS", "CHANGED", "AUTHOR"], rows) if found else "No labels.")
@@ -36,7 +36,7 @@ async def list_labels(output: Output, after: After = None, limit: Limit = None) 
 
 @command(label_commands, "show")
 async def show_label(output: Output, name: Name) -> None:
-    """Show what a label changes."""
+    """Show a label's versions, and how they change the definitions."""
     labels = load_app().labels
     label, diff = await labels.get(name), await labels.diff(name)
     output.result(dict(label, diff=diff), f"{name} is {label.status}: {_versions_of(label)}", diff_view(diff))
@@ -75,7 +75,7 @@ async def start(
     min_runs: Annotated[int, typer.Option(metavar="N", help="How many units must end on the label in each step.")] = 50,
     hold: Annotated[str, typer.Option(metavar="DURATION", help="The minimum duration of each step.")] = "1h",
 ) -> None:
-    """Start a rollout. It stops by itself if the label is worse."""
+    """Start a rollout, which gives a label's versions to a share of new runs. It stops by itself if they do worse."""
     from retinue_registry.versioning.releasing import start_rollout
 
     plan = build_request(
@@ -103,7 +103,7 @@ async def list_rollouts(output: Output, after: After = None, limit: Limit = None
 
 @command(rollout_commands)
 async def stop(output: Output, name: Name) -> None:
-    """Stop a rollout, so that new trees use the current versions again."""
+    """Stop a label's rollout, so that all new runs use the current versions again."""
     rollout = await load_app().rollouts.stop(name)
     output.result(rollout, _status_line(rollout))
 

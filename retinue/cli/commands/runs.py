@@ -219,7 +219,7 @@ async def prune(
     *,
     filters: Flags,
 ) -> None:
-    """Remove the ended trees that match the filters, with their transcripts."""
+    """Delete the ended root runs that match the filters, with the runs under them and their transcripts."""
     from retinue._operations.runs import PruneRequest, prune_runs
 
     engine = load_app()._engine
@@ -232,7 +232,10 @@ async def prune(
 
 
 def refuse_bulk_options(options: Mapping[str, Any]) -> None:
-    """Raise `RetinueError` if any of these options for many runs is set. Call this when a run's id was given."""
+    """Raise `RetinueError` if any of `options`, which maps flag names to values, is neither `None` nor `False`.
+
+    The flags are for acting on many runs at once. Call this when the command was given one run's id.
+    """
     if given := [name for name, value in options.items() if value is not None and value is not False]:
         raise RetinueError("invalid_input", f"--{given[0]} is for many runs at once. Leave out either it or the id.")
 

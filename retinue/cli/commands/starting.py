@@ -187,7 +187,7 @@ async def fork(
     by: By = None,
     groups: Groups = None,
 ) -> int:
-    """Start a trial from one turn of an agent's run."""
+    """Rerun an agent's run from one turn, as a new run. Tool calls get recorded results unless --live is given."""
     from retinue._operations.forking import ForkRequest, fork_run
 
     app, fields = load_app(), {"turn": turn, "version": parse_version(version), "label": label, "live": live}

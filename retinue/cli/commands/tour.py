@@ -139,7 +139,10 @@ class Tour:
         )
 
     async def _run_writer(self, title: str, callees: list[str], **wait_limits: str) -> None:
-        """Save the writer with these callees and wait limits, run it, and print its tree under `title`."""
+        """Save the demo's `writer` agent, run it, and print its call tree under `title`.
+
+        `callees` are the agents that it may call, and `wait_limits` are the time limits in its `sub_agents` settings.
+        """
         writer = AgentDefinition(
             name="writer",
             model=self._real_model or "scripted:writer",

@@ -45,7 +45,10 @@ class Foreground:
         self._announced: set[str] = set()
 
     async def wait_and_report(self, until: Until = "ended") -> int:
-        """Wait for the run, print it, and return the exit status."""
+        """Wait for the run, print it, and return the exit status.
+
+        If this command runs its own server, also wait for the background runs that the run left open.
+        """
         run = await self.wait(until)
         status = report(self._output, run)
         # The run's background tasks would stall once this command's own worker exits.
@@ -86,7 +89,11 @@ class Foreground:
             ending.cancel()
 
     async def _next_request(self, ending: "asyncio.Task[Run]") -> Approval | None:
-        """Redraw the tree until a new approval request appears, and return it. Return `None` once `ending` is done."""
+        """Return the run's next pending approval that has not been returned before, waiting for one if necessary.
+
+        Return `None` once `ending`, the task that waits for the run, is done. Meanwhile, keep redrawing the run's call
+        tree if there is a terminal.
+        """
         live = Live(console=self._output.status, auto_refresh=False, transient=True) if self._on_terminal else None
         with live or nullcontext():
             while True:
@@ -120,7 +127,11 @@ def _open_runs(run: Run) -> list[Run]:
 
 
 def report(output: Output, run: Run) -> int:
-    """Print a run and return the exit status. Only the run's answer goes to standard output."""
+    """Print a run, and return the exit status: 0 if the run completed, and otherwise 1.
+
+    The run's answer goes to standard output, and its call tree and error go to standard error. With `--json`, the whole
+    run goes to standard output.
+    """
     if not output.as_json:
         output.note(tree_view(run), plain(run.url or f"run {run.id}", "dim"))
         if run.error:

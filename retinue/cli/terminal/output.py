@@ -101,7 +101,10 @@ class Output:
         self.say(*for_people)
 
     async def stream(self, items: AsyncIterable[T], view: Callable[[T], RenderableType]) -> None:
-        """Print a list of any length, keeping only one item in memory at a time."""
+        """Print each of `items` as `view` renders it, or all as one JSON array with `--json`.
+
+        Only one item is kept in memory at a time.
+        """
         if not self.as_json:
             async for item in items:
                 self.say(view(item))

@@ -51,7 +51,10 @@ def output_view(run: Run) -> str:
 
 
 def call_view(approval: Approval, as_asked: bool = False) -> str:
-    """Return an approval's question or tool call as text. With `as_asked`, edits of the arguments are ignored."""
+    """Return an approval's question or tool call as text.
+
+    The call has the arguments as the approver edited them, or as the model gave them if `as_asked` is true.
+    """
     args = approval.args if as_asked else approval.final_args
     return approval.question or f"{approval.tool}({json_values.dumps(args)})"
 

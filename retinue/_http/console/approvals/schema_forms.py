@@ -97,7 +97,10 @@ class SchemaForm:
         self.parts = parts if has_parts else []
 
     def read(self, typed: Mapping[str, str]) -> Any:
-        """Return the form's value with the submitted changes applied, or raise `InvalidValue` if a field is invalid."""
+        """Return the form's value with the submitted changes applied, or raise `InvalidValue` if a field is invalid.
+
+        `typed` maps each field's name to the text that was submitted for it.
+        """
         fields = self.parts or [self.whole]
         if self.parts and self.whole.is_changed(typed):
             if any(field.is_changed(typed) for field in self.parts):
@@ -118,7 +121,11 @@ class SchemaForm:
         return holder.get("", {})
 
     def field_name_for(self, problem: Problem, typed: Mapping[str, str]) -> str:
-        """Return the name of the field beside which a validation problem should be shown."""
+        """Return the name of the form field beside which a validation problem should be shown.
+
+        That is the field for the whole JSON value if the submitted form `typed` changed it, or if no other field covers
+        the problem's path.
+        """
         parts = [] if self.whole.is_changed(typed) else self.parts
         owners = (one for one in parts if f"{problem.path}.".startswith((f"{one.label}.", f"{one.label}[")))
         return next(owners, self.whole).name

@@ -45,7 +45,10 @@ async def list_agents(request: Request, app: App, _: Viewer, after: str | None =
 
 @router.post("/agents")
 async def create(request: Request, app: App, who: Admin) -> Response:
-    """Save a first agent from the form, or apply the project's `agents` folder, for a new user of `retinue dev`."""
+    """Save a new agent from the submitted form, and redirect to its page.
+
+    If the form has the field `from_project`, save the definitions in the project's `agents` folder instead.
+    """
     typed = await typed_in(request)
     try:
         if "from_project" in typed and (folder := await asyncio.to_thread(_project_folder, request)):

@@ -50,9 +50,10 @@ class Graph:
 
 
 def lay_out(all_calls: Sequence[Call], old_roots: Sequence[AgentVersion] = ()) -> Graph:
-    """Position a box for each agent and a line for each call, leaving out the calls that exceed the size limits.
+    """Lay out a call graph, with a box for each agent and a line for each call from one agent to another.
 
-    `old_roots` are versions to mark as not current, in addition to the outdated versions that the calls pin.
+    Calls beyond the limits on boxes and lines are left out. The versions in `old_roots` are marked as not current, as
+    are the outdated versions that the calls pin.
     """
     calls = _first_that_fit(all_calls)
     agents = {str(agent): agent for call in calls for agent in (call.caller, call.callee)}
@@ -84,7 +85,11 @@ Link = tuple[str, str]
 
 
 def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point], dict[Link, list[Point]]]:
-    """Return each box's top left corner, and the left end of each lane that a link takes through a column."""
+    """Lay out a graph in columns, given the `keys` of its boxes and its `links` as (caller, callee) pairs of keys.
+
+    Return each box's top left corner, and the left ends of each link's lanes. A lane is the horizontal gap through
+    which a link crosses a column that lies between its two boxes.
+    """
     # The library orders strings by their hashes, which differ between processes. Numbers avoid that variation.
     numbers = {key: number for number, key in enumerate(keys)}
     edges = [(numbers[caller], numbers[callee]) for caller, callee in links]
@@ -111,9 +116,10 @@ def _position_boxes(keys: list[str], links: list[Link]) -> tuple[dict[str, Point
 
 
 def _separate(points: dict[int, Point], box_count: int) -> None:
-    """Move vertices down until no box overlaps another box or a lane. The library sometimes leaves them too close.
+    """Move the graph's vertices down, in place in `points`, until no box overlaps another box or a lane.
 
-    The vertices numbered below `box_count` are boxes, and the other vertices are lanes.
+    The vertices numbered below `box_count` are boxes. The others are lanes, which are gaps where a line crosses a
+    column. The layout library sometimes leaves them too close.
     """
     for above, below in pairwise(sorted(points, key=points.__getitem__)):
         (above_x, above_y), (x, y) = points[above], points[below]
@@ -123,9 +129,10 @@ def _separate(points: dict[int, Point], box_count: int) -> None:
 
 
 def _route(calls: list[Call], corners: dict[str, Point], lanes: dict[Link, list[Point]]) -> list[Edge]:
-    """Return a line, as an SVG path, for each call.
+    """Return a line, as an SVG path, from the caller's box to the callee's box for each call.
 
-    Lines bend only between columns. Lines that share a box meet it at different heights, so that they do not merge.
+    `corners` holds each box's top left corner, and `lanes` the points at which a line enters the columns that it
+    crosses. Lines that share a box meet it at different heights, so that they do not merge.
     """
     links = [(str(call.caller), str(call.callee)) for call in calls]
     heights = [[corners[link[0]][1], *(y for _, y in lanes.get(link, [])), corners[link[1]][1]] for link in links]

@@ -75,7 +75,10 @@ async def _list_page(
 
 
 def _side_by_side(case: ComparedCase) -> tuple[Pieces, Pieces]:
-    """Compare a case's recorded answer with its new answer word by word, and return the pieces of both answers."""
+    """Compare an eval case's recorded answer with its new answer word by word, for highlighting.
+
+    Return the recorded and the new answer, each as a list of (text, whether that text differs) pairs.
+    """
     texts = ("" if one is None else clipped(one, _LONGEST_COMPARED) for one in (case.baseline_output, case.output))
     old, new = (re.findall(r"\w+\s*|\W", text) for text in texts)
     blocks, is_marked = difflib.SequenceMatcher(None, old, new).get_opcodes(), bool(old and new)

@@ -101,7 +101,8 @@ def _bad_shares(checkpoints: Sequence[Checkpoint]) -> tuple[float, dict[str, str
     """Return the top of the y axis and the SVG points of each line, for the chart of a rollout's bad outcomes.
 
     The chart is 100 by 100, with one line for the current versions and one for the label. x is the number of runs or
-    conversations that have ended, and y is the share of them that went badly.
+    conversations that have ended, and y is the share of them that went badly. A rollout gives a share of the new runs
+    to a label, which is a set of candidate versions. Each checkpoint holds both sides' counts at one time.
     """
     counts = [(one.current[0] + one.label[0], {"current": one.current, "label": one.label}) for one in checkpoints]
     shares = [(ended, side, bad / units) for ended, sides in counts for side, (units, bad) in sides.items() if units]

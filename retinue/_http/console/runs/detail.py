@@ -62,7 +62,10 @@ async def score(request: Request, app: App, who: Operator, id: str, new: Annotat
 
 @router.post("/runs/{id:path}/reply")
 async def reply(request: Request, app: App, who: Operator, id: str) -> Response:
-    """Start the next run of a run's conversation, for the same user. If the run's version was pinned, keep the pin."""
+    """Send the form's message as the next run in the conversation of the run `id`, and redirect to the new run.
+
+    The new run has the same user, and the same version if the earlier run's version was pinned.
+    """
     typed, run = await typed_in(request), await app.runs.get(id).show(most_items=1)
     fields = run.model_dump(include={"tenant", "user", "metadata", "conversation"})
     fields["label"] = run.label if typed.get("keeps_label") else None

@@ -20,12 +20,15 @@ class Box:
 
     @property
     def state(self) -> str:
-        """Return the step's status that most needs attention, or an empty string if no counted status applies."""
+        """Return the first of failed, running, cancelled and completed that any execution of the step has, or ""."""
         return next((one for one in ("failed", "running", "cancelled", "completed") if self.states[one]), "")
 
 
 def diagram_of(flow: FlowDefinition, step_counts: Iterable[tuple[str, str, int]]) -> list[Box]:
-    """Return the flow's boxes. Each of `step_counts` is a step's name, a status, and how often the step has it."""
+    """Return a diagram of a flow, as a box for each top-level step with the boxes of nested steps inside it.
+
+    Each of `step_counts` is a step's name, a status, and how many executions of that step have the status.
+    """
     states = defaultdict[str, Counter[str]](Counter)
     for name, status, count in step_counts:
         states[name][status] += count
@@ -37,7 +40,10 @@ def _boxes(steps: Sequence[FlowStep], states: Mapping[str, Counter[str]]) -> lis
 
 
 def _branches(step: FlowStep, states: Mapping[str, Counter[str]]) -> list[tuple[str, list[Box]]]:
-    """Return the branches nested in a step, each as a caption and the boxes of the branch's steps."""
+    """Return the branches nested in a flow step, each as a caption and the diagram boxes of the branch's steps.
+
+    `states` maps each step's name to the number of its executions in each status.
+    """
     if step.parallel:
         return [("", _boxes([branch], states)) for branch in step.parallel]
     return [
