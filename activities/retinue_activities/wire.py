@@ -55,6 +55,11 @@ UNCONFIRMED = "work_unconfirmed"
 WRONG_WORKER = "wrong_worker"
 """The failure type of an activity whose worker lacks a tool or a provider that another worker may have."""
 
+SUPERSEDED = "superseded"
+"""The failure type of an attempt that was refused a write because a newer attempt has begun."""
+POSITION = "position"
+"""The key in an activity's argument that says at which point the workflow started the activity."""
+
 IN_THE_CLEAR = "retinue-clear"
 """A payload with this key in its metadata is not encrypted, because the worker that reads it has no encryption key."""
 HEARTBEAT_INTERVAL = timedelta(seconds=6.5)
@@ -94,6 +99,9 @@ class ToolCall(TaggedRecord):
     """The identity of the flow step that makes the call, which stays the same when the flow is resumed."""
     step_key: str | None = None
     """The key of the flow step that makes the call, such as `pay[3]`."""
+
+    next_turn: int | None = None
+    """If this is its turn's only call, the number of the next turn, which starts when the result is stored."""
 
     overdue: bool = False
     """True once the expiry timer of the call's approval has fired."""

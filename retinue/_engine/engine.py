@@ -17,6 +17,7 @@ from temporalio.service import RPCError
 from retinue._engine.codec import encrypting
 from retinue._engine.health import ServiceCheck, WorkerHealth
 from retinue._engine.settings import Settings
+from retinue._engine.waker import Waker
 from retinue._server.embedded import OwnServer, embedded_server, running_dev_server
 from retinue_activities.app.installation import Installation
 from retinue_activities.upkeep.executions import RPC_TIMEOUT, Executions
@@ -48,6 +49,8 @@ class Engine:
         self._lifespan = lifespan
         self._client: Client | None = None
         self._stack: AsyncExitStack | None = None
+        self._waker = Waker(self.executions)
+        self.database.start_waking = self._waker.start
 
     @property
     def has_server(self) -> bool:
@@ -67,6 +70,7 @@ class Engine:
 
     async def close(self) -> None:
         stack, self._stack = self._stack, None
+        self._waker.cancel()
         if stack:
             await stack.aclose()
         self._client = None

@@ -48,8 +48,9 @@ class WorkerService:
         self._installation = installation
         self._lifespan = lifespan
         self._search = SearchAttributes()
-        self._tools = ToolActivities(installation)
-        lifecycle, children = LifecycleActivities(installation, self._search), ChildActivities(installation)
+        model, children = ModelActivities(installation), ChildActivities(installation)
+        self._tools = ToolActivities(installation, model.start_ahead)
+        lifecycle = LifecycleActivities(installation, self._search, model.start_ahead)
         self.activities: list[Callable[..., Any]] = [
             lifecycle.open_run,
             lifecycle.refresh,
@@ -57,7 +58,7 @@ class WorkerService:
             lifecycle.close_run,
             children.admit_children,
             children.report_children,
-            ModelActivities(installation).call_model,
+            model.call_model,
             self._tools.call_tool,
             self._tools.record_remote,
             FlowActivities(installation).advance_flow,

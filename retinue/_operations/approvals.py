@@ -118,8 +118,6 @@ async def decide(engine: Engine, approval_id: str, request: DecisionRequest, act
             lambda executions: asyncio.gather(*(executions.reconcile(run.id) for run in call_stack))
         )
         await database.write(approvals.decide, approval_id, decision, actor)
-    waiting = [run for run in (await database.read(run_state.read, row.run_id)).call_stack if run.wake_requested_at]
-    await engine.best_effort(lambda executions: asyncio.gather(*map(executions.wake, waiting)))
     return await database.read(inbox.get, approval_id, engine.settings.links())
 
 

@@ -21,7 +21,4 @@ async def send_event(engine: Engine, event: NewEvent) -> SentEvent:
         raise RetinueError("limit_exceeded", message)
     if (scope := scopes.current()) and scope.tenant != (event.tenant or ""):
         raise RetinueError("forbidden", "You can send events only in your own tenant. Leave the tenant out.")
-    sent, run_ids = await engine.database.write(sent_events.send, event, text)
-    if run_ids:
-        await engine.best_effort(lambda executions: asyncio.gather(*map(executions.signal, run_ids)))
-    return sent
+    return await engine.database.write(sent_events.send, event, text)

@@ -172,7 +172,6 @@ class TestKit:
             if wait.times_out_at is None:
                 raise AssertionError(f"The step '{wait.step}' has no timeout.")
             await engine.database.write(sent_events.time_out, wait)
-            await (await engine.executions()).signal(wait.run_id)
         return await self._root_of_wait(waits[0])
 
     async def _waits_for(self, key: str, tenant: str | None) -> list[EventWait]:
@@ -262,7 +261,7 @@ class TestKit:
         from retinue_registry.store.approvals import approvals
 
         approval, engine = approval or await self.pending(), self.app._engine
-        await (await engine.executions()).wake(await engine.database.write(approvals.expire_now, approval.id))
+        await engine.database.write(approvals.expire_now, approval.id)
         return await self._root_of(approval)
 
     async def _root_of(self, approval: Approval) -> Run:

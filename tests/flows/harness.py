@@ -8,10 +8,10 @@ or of what an agent does, needs the `world` fixture instead.
 """
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 
-from temporalio.testing import ActivityEnvironment
+from sqlmodel import select
 
 from retinue import Budget, FlowDefinition
 from retinue_activities import wire
@@ -25,8 +25,10 @@ from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.runs import CANCELLED, Outcome, RunStatus
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import texts
-from retinue_registry.store.runs import resuming, runs, sweeps
-from retinue_registry.store.tree import run_state, sent_events
+from retinue_registry.store.runs import resuming, runs
+from retinue_registry.store.sql.tables import WakeupRow
+from retinue_registry.store.tree import run_state, wakeups
+from tests.support.activities import run_activity
 from tests.support.sources import agent
 
 _TASK_QUEUE = "flows"
@@ -119,14 +121,13 @@ class FlowHarness:
 
     def _deliver_wakes(self, session):
         """Mark each flow as changed that is to wake or whose timer is due. Continue calls whose approvals closed."""
-        with_events = sent_events.flagged_runs(session, _TASK_QUEUE, "", 100)
+        woken = set(session.exec(select(WakeupRow.run_id)))
         for flow in self._open.values():
             flow.has_changed |= bool(flow.timer and flow.timer.at <= now())
-            row = runs.find(session, flow.id)
-            if row.wake_requested_at or flow.id in with_events:
-                sweeps.mark_woken(session, row)
+            if flow.id in woken:
+                wakeups.take_for_run(session, flow.id)
                 flow.has_changed = True
-                for approval_id in approvals.closed_for_workflow(session, flow.id, list(flow.in_flight)):
+                for approval_id in approvals.closed_among(session, flow.id, list(flow.in_flight)):
                     if launch := flow.awaited_approvals.pop(approval_id, None):
                         self._continue_after_approval(flow, launch)
 
@@ -143,18 +144,12 @@ class FlowHarness:
     async def _open_run(self, run_id):
         tenant = (await self._database.read(runs.find, run_id)).tenant
         request = wire.OpenRequest(request={"tenant": tenant}, started_at=now(), continues=None, is_searchable=True)
-        await as_activity(run_id, LifecycleActivities(self._installation, None).open_run, wire.plain(request))
+        await run_activity(run_id, LifecycleActivities(self._installation, None, _no_turns).open_run, request)
 
     async def _advance(self, flow):
         request = wire.AdvanceRequest(in_flight=list(flow.in_flight), overdue=[], adopted=[])
-
-        async def advance():
-            advanced, deferred, _ = await self._database.write(FlowActivities(self._installation)._advance, request)
-            for work in deferred:
-                await work.run(self._database)
-            return advanced
-
-        advanced = await as_activity(flow.id, advance)
+        advance = FlowActivities(self._installation).advance_flow
+        advanced = wire.Advanced(**await run_activity(flow.id, advance, request, is_local=True))
         flow.has_changed, flow.timer = advanced.has_more, advanced.timer
         if advanced.outcome:
             await self._close(flow, advanced.outcome)
@@ -170,7 +165,9 @@ class FlowHarness:
             await self._call_child(flow, launch)
             return
         if isinstance(work, wire.ToolCall):
-            reply = await as_activity(flow.id, ToolActivities(self._installation).call_tool, wire.plain(work))
+            reply = await run_activity(
+                flow.id, ToolActivities(self._installation, _no_turns).call_tool, work, is_local=True
+            )
             work = wire.ToolReply.model_validate(reply).state
         if isinstance(work, wire.PendingApproval) and not launch.parks:
             flow.awaited_approvals[work.approval_id] = launch
@@ -178,8 +175,11 @@ class FlowHarness:
             _finish(flow, launch)
 
     async def _call_child(self, flow, launch):
-        admit, requests = ChildActivities(self._installation).admit_children, {"items": [wire.plain(launch.work)]}
-        [child] = wire.ADMIT_CHILDREN.result.model_validate(await as_activity(flow.id, admit, requests)).items
+        admit, requests = (
+            ChildActivities(self._installation).admit_children,
+            wire.ADMIT_CHILDREN.argument(items=[launch.work]),
+        )
+        [child] = wire.ADMIT_CHILDREN.result.model_validate(await run_activity(flow.id, admit, requests)).items
         if isinstance(child, wire.CallResult):
             _finish(flow, launch)
         elif launch.work.is_flow:
@@ -199,15 +199,10 @@ class FlowHarness:
             _finish(*flow.caller)
 
 
+def _no_turns(session, request):
+    """Start no turn, because the harness's agents have no model."""
+
+
 def _finish(flow, launch):
     del flow.in_flight[launch.key]
     flow.has_changed = True
-
-
-async def as_activity(run_id, function, *args):
-    """Call the function as a local activity of the run's workflow."""
-    environment = ActivityEnvironment()
-    environment.info = replace(
-        environment.info, workflow_id=run_id, workflow_type=wire.FLOW_WORKFLOW, is_local=True, started_time=now()
-    )
-    return await environment.run(function, *args)

@@ -10,7 +10,6 @@ from itertools import count
 
 import pytest
 from temporalio.exceptions import ApplicationError
-from temporalio.testing import ActivityEnvironment
 
 from retinue import AgentDefinition, Retinue
 from retinue._client.files import upload_files
@@ -21,6 +20,7 @@ from retinue_activities.transcripts import given_history
 from retinue_registry.records.runs import Outcome
 from retinue_registry.store.content import texts
 from retinue_registry.store.runs import runs
+from tests.support.activities import run_activity
 
 
 class DirectRunner:
@@ -67,11 +67,11 @@ class DirectRunner:
         return [event.kind for event in await self.events(run, prefix)]
 
     async def _take_turns(self, run_id):
-        environment, request = ActivityEnvironment(), wire.TurnRequest(turn=1, results=[])
-        environment.info = replace(environment.info, workflow_id=run_id)
+        request, attempt = wire.TurnRequest(turn=1, results=[]), 0
         while True:
             try:
-                turn = wire.Turn.model_validate(await environment.run(self._activities.call_model, wire.plain(request)))
+                attempt += 1
+                turn = wire.Turn(**await run_activity(run_id, self._activities.call_model, request, attempt=attempt))
             except ApplicationError as error:
                 if error.non_retryable:
                     return Outcome.model_validate(error.details[1])
@@ -79,6 +79,7 @@ class DirectRunner:
                 continue
             if turn.answer is not None:
                 return Outcome(status="completed", output=turn.answer, is_json=turn.is_json)
+            attempt = 0
             results = [await self._result_of(run_id, call) for call in turn.calls]
             request = wire.TurnRequest(turn=request.turn + 1, results=results or [{"text": turn.correction}])
 

@@ -1,10 +1,9 @@
 """Calls a run's activities one at a time, with a real database and provider, but with no workflow and no server."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from temporalio.exceptions import ApplicationError
-from temporalio.testing import ActivityEnvironment
 
 from retinue_activities import wire
 from retinue_activities.callees.activities import ChildActivities
@@ -12,6 +11,7 @@ from retinue_activities.model.activities import ModelActivities
 from retinue_activities.tool_calls.activities import ToolActivities
 from retinue_registry.common.system import now
 from retinue_registry.store.runs import runs
+from tests.support.activities import run_activity
 from tests.support.world import World
 
 
@@ -44,6 +44,10 @@ class DirectWorld(World):
     @cached_property
     def model_activities(self):
         return ModelActivities(self.installation)
+
+    @cached_property
+    def tool_activities(self):
+        return ToolActivities(self.installation, self.model_activities.start_ahead)
 
     async def open(self, name, input="go", **options):
         """Create a root run, and mark it as started."""
@@ -78,8 +82,12 @@ class DirectRun:
         return await self.call_tool(call)
 
     async def call_tool(self, call):
-        reply = await self._run_activity(wire.CALL_TOOL, ToolActivities(self.world.installation).call_tool, call)
+        reply = await self._run_activity(wire.CALL_TOOL, self.world.tool_activities.call_tool, call)
         return reply.state.text
+
+    async def ask_approval(self, call):
+        """Make a call that needs approval, and return its `wire.PendingApproval`."""
+        return (await self._run_activity(wire.CALL_TOOL, self.world.tool_activities.call_tool, call)).state
 
     async def delegate(self, *results):
         """Take a turn in which the model calls agents. Return a started run or a refusal's text for each call."""
@@ -119,10 +127,8 @@ class DirectRun:
         return await self.world.installation.database.write(*work)
 
     async def _run_activity(self, spec, method, argument):
-        environment = ActivityEnvironment()
-        environment.info = replace(environment.info, workflow_id=self.id, started_time=now())
         try:
-            return spec.result.model_validate(await environment.run(method, wire.plain(argument)))
+            return spec.result.model_validate(await run_activity(self.id, method, argument))
         except ApplicationError as failure:
             if list(failure.details[:1]) != [wire.STOP_RUN_MARKER]:
                 raise

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from datetime import timedelta
 
 import pytest
 
 from retinue.testing import call
+from retinue_activities.runtime.failures import retryable
 from retinue_activities.tool_calls.replay import Replay
 from tests.support import mcp_server
 from tests.support.dumps import dump
@@ -94,16 +96,17 @@ async def test_arguments_are_matched_as_they_are_validated(shop):
 
 @pytest.mark.database
 async def test_two_attempts_of_one_call_get_the_same_result(shop, monkeypatch):
-    original, search, overtaken = await shop.run("leaf", "A"), Replay._equal_calls, set()
+    original, outcome, attempts = await shop.run("leaf", "A"), Replay.outcome, []
 
-    async def after_another_attempt(self, **narrower):
-        if self.call.key not in overtaken:
-            overtaken.add(self.call.key)
-            await self.outcome()
-        return await search(self, **narrower)
+    async def lose_the_first_reply(self):
+        found = await outcome(self)
+        attempts.append(self.call.key)
+        if attempts.count(self.call.key) == 1:
+            raise retryable("lost", "The attempt was lost after it took its recorded call.", timedelta(milliseconds=1))
+        return found
 
-    monkeypatch.setattr(Replay, "_equal_calls", after_another_attempt)
-    assert (heard(await fork(shop, original)), len(overtaken)) == (heard(original), 2)
+    monkeypatch.setattr(Replay, "outcome", lose_the_first_reply)
+    assert (heard(await fork(shop, original)), len(attempts)) == (heard(original), 4)
 
 
 @pytest.mark.slow

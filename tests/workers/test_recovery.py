@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 from sqlalchemy import text
+from sqlmodel import select
 
 from retinue import AgentVersion, Budget, FlowDefinition, Retinue
 from retinue._server.embedded import embedded_server
@@ -12,6 +13,8 @@ from retinue.testing import call
 from retinue_activities import wire
 from retinue_activities.runtime import other_workers
 from retinue_registry.store.runs import runs
+from retinue_registry.store.sql.tables import RunRow
+from retinue_registry.store.tree import wakeups
 from tests.support.provider import hang
 from tests.support.scripts import delegation, heard, report
 from tests.support.waiting import eventually
@@ -110,14 +113,17 @@ async def test_rows_that_cannot_be_repaired_keep_no_other_from_starting_or_wakin
             runs.create_root(session, runs.NewRoot(run_id, agent, False, "go", None, None, "test", {}, Budget(), queue))
         session.flush()
         session.exec(text("UPDATE retinue_runs SET input = 'not JSON' WHERE id LIKE 'broken%'"))
-        session.exec(text("UPDATE retinue_runs SET wake_requested_at = created_at"))
+        for run in session.exec(select(RunRow.id, RunRow.task_queue)).all():
+            wakeups.request(session, run)
 
     def scalar(query):
         return database.read(lambda session: session.exec(text(query)).scalar())
 
     await database.write(insert)
     async with world.worker():
-        await eventually(lambda: scalar("SELECT count(*) = 11 FROM retinue_runs WHERE wake_requested_at IS NOT NULL"))
+        await eventually(
+            lambda: scalar("SELECT count(*) = 11 FROM retinue_wakeups WHERE is_repeated AND run_id LIKE 'broken%'")
+        )
         await eventually(lambda: scalar("SELECT count(*) FROM retinue_runs WHERE status = 'completed'"))
     await database.write(lambda session: session.exec(text("DELETE FROM retinue_runs WHERE id LIKE 'broken%'")))
 

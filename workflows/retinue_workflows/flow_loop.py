@@ -49,6 +49,9 @@ class _FlowLoop:
                 return advanced.outcome
             for launch in advanced.launches:
                 self._in_flight[launch.key] = False
+                if isinstance(launch.work, wire.PendingApproval):
+                    # The question can be answered already, so a refresh that is queued by now has to include it.
+                    supervisor.open_calls.append(launch.key)
                 supervisor.spawn(self._carry_out(launch))
             if not advanced.has_more:
                 supervisor.display.show_waits(advanced.waits, advanced.waits_for_people)
@@ -96,9 +99,9 @@ class _FlowLoop:
             case wire.ChildRequest():
                 await self._run_child(launch.work)
             case wire.PendingApproval():
-                with supervisor.open_call(launch.key):
-                    if not await wait_for_person(supervisor, launch.work, launch.step):
-                        self._overdue.append(launch.key)
+                if not await wait_for_person(supervisor, launch.work, launch.step):
+                    self._overdue.append(launch.key)
+                supervisor.open_calls.remove(launch.key)
         del self._in_flight[launch.key]
         self._has_step_ended = True
 

@@ -32,6 +32,7 @@ _BOOKKEEPING_TIMEOUT = timedelta(minutes=1)
 _TIMEOUT_MARGIN = timedelta(minutes=1)
 _LARGEST_BATCH = 100
 _STARTS_AT_ONCE = 32
+_SUPERSEDED_PAUSE = timedelta(milliseconds=100)
 
 
 class Stopped(Exception):
@@ -40,6 +41,10 @@ class Stopped(Exception):
 
 class _WrongWorker(Exception):
     """A local activity needs a tool or a provider that this worker lacks, so it must go through the task queue."""
+
+
+class _Superseded(Exception):
+    """An activity was refused a write, because the database has the token of an attempt that seems to be newer."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,8 @@ class RunSupervisor:
         self._has_unconfirmed_work = False
         self._cutoff: datetime | None = None
         self._closed_approvals: set[str] = set()
-        self._open_calls: list[str] = []
+        self.open_calls: list[str] = []
+        """The keys of the tool calls and questions whose approvals `refresh` checks."""
         self._refreshes = 0
         self._accepts_work = True
         self._child_starts = asyncio.Semaphore(_STARTS_AT_ONCE)
@@ -70,6 +76,7 @@ class RunSupervisor:
         self._pending_activities = 0
         self._open_batches: dict[str, _Batch] = {}
         self._crash: Exception | None = None
+        self._started_activities = 0
 
     @property
     def stop_reason(self) -> wire.Outcome | None:
@@ -111,11 +118,11 @@ class RunSupervisor:
 
         The block covers the whole call, because an approval can be decided before the workflow starts to wait for it.
         """
-        self._open_calls.append(key)
+        self.open_calls.append(key)
         try:
             yield
         finally:
-            self._open_calls.remove(key)
+            self.open_calls.remove(key)
 
     def apply_plan(self, plan: wire.Plan) -> None:
         """Store the run's cutoff time, and show the run's agent in Temporal's Web UI."""
@@ -127,7 +134,8 @@ class RunSupervisor:
 
         `passed_deadline` is the deadline whose timer has just fired. The run stops if that is still its deadline.
         """
-        request = wire.RefreshRequest(passed=passed_deadline, open_calls=self._open_calls)
+        # The list is not copied, so the request also names the calls that open while it waits for its turn to run.
+        request = wire.RefreshRequest.model_construct(passed=passed_deadline, open_calls=self.open_calls)
         found = await self.run_bookkeeping(wire.REFRESH, request, "check for changes")
         self._closed_approvals.update(found.closed_approvals)
         self._refreshes += 1
@@ -246,8 +254,11 @@ class RunSupervisor:
                     "summary": summary and temporal_ui.line(summary),
                 }
                 with suppress(_WrongWorker):
-                    handle = workflow.start_local_activity(spec.name, wire.plain(argument), **options)
-                    return spec.result.model_validate(await self._result(handle))
+                    while True:
+                        with suppress(_Superseded):
+                            handle = workflow.start_local_activity(spec.name, self._with_position(argument), **options)
+                            return spec.result.model_validate(await self._result(handle))
+                        await self._wait_for_new_task()
                 return await self._run_activity(spec, argument, options, local=False)
         finally:
             self._pending_activities -= 1
@@ -318,18 +329,38 @@ class RunSupervisor:
         self.raise_if_stopping()
         options = {**options, "cancellation_type": workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED}
         if local:
-            handle = workflow.start_local_activity(spec.name, wire.plain(argument), **options)
+            handle = workflow.start_local_activity(spec.name, self._with_position(argument), **options)
         else:
             handle = workflow.start_activity(
-                spec.name, wire.plain(argument), heartbeat_timeout=wire.HEARTBEAT_TIMEOUT, **options
+                spec.name, self._with_position(argument), heartbeat_timeout=wire.HEARTBEAT_TIMEOUT, **options
             )
         self._activities.append(handle)
         try:
-            with suppress(_WrongWorker):
-                return spec.result.model_validate(await self._result(handle, may_be_stuck=spec is wire.CALL_TOOL))
+            return spec.result.model_validate(await self._result(handle, may_be_stuck=spec is wire.CALL_TOOL))
+        except _WrongWorker:
+            local = False
+        except _Superseded:
+            await self._wait_for_new_task()
         finally:
             self._activities.remove(handle)
-        return await self._run_activity(spec, argument, options, local=False)
+        return await self._run_activity(spec, argument, options, local)
+
+    def _with_position(self, argument: wire.Record) -> dict[str, Any]:
+        """Return an activity's argument as JSON, with the position from which the activity's attempts get their tokens.
+
+        A workflow task that replaces one that has timed out starts the same activities again, but at a greater length
+        of the history. Replay does not compare arguments, so it does not matter that the length then differs.
+        """
+        self._started_activities += 1
+        position = [workflow.info().get_current_history_length(), self._started_activities]
+        return wire.plain(argument) | {wire.POSITION: position}
+
+    async def _wait_for_new_task(self) -> None:
+        """Wait for a timer, so that a superseded activity can run again at a later position.
+
+        A workflow task that has timed out cannot start a timer, so it ends here, and only the live workflow continues.
+        """
+        await self.wait_until(lambda: False, workflow.now() + _SUPERSEDED_PAUSE, "run an activity again")
 
     async def _result(self, handle: workflow.ActivityHandle[Any], may_be_stuck: bool = False) -> Any:
         """Return an activity's result. If the activity failed or was cancelled, stop the run and raise `Stopped`."""
@@ -345,7 +376,7 @@ class RunSupervisor:
         raise Stopped
 
     def _handle_failure(self, cause: BaseException, may_be_stuck: bool) -> None:
-        """Stop the run with the outcome that an activity's failure implies, or raise `_WrongWorker`.
+        """Stop the run with the outcome that an activity's failure implies, unless the activity has to run again.
 
         `may_be_stuck` says that the activity ran a tool, whose code may still be running after the failure.
         """
@@ -353,6 +384,8 @@ class RunSupervisor:
             self.stop(wire.Outcome.model_validate(cause.details[1]))
         elif isinstance(cause, ApplicationError) and cause.type == wire.WRONG_WORKER:
             raise _WrongWorker
+        elif isinstance(cause, ApplicationError) and cause.type == wire.SUPERSEDED:
+            raise _Superseded
         elif isinstance(cause, CancelledError):
             self.stop(wire.CANCELLED)
         else:

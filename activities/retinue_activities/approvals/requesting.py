@@ -8,9 +8,8 @@ from sqlmodel import Session
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.approvals import who_may_decide
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import stop_run_failure
-from retinue_activities.runtime.overtaken import give_way_if_overtaken
 from retinue_activities.tools.tool import Tool
 from retinue_registry.common import json_values
 from retinue_registry.common.schema_defaults import with_defaults
@@ -40,7 +39,6 @@ async def ask(
         return draft, view, rules.matching(session, state.run.name, draft)
 
     def record(session: Session, draft: ApprovalRow, rule_id: str | None) -> Approval:
-        give_way_if_overtaken(session, call.key)
         if replaces:
             approvals.supersede(session, draft.run_id, call.key, replaces.id)
         if isinstance(row := approvals.request(session, current_run.lock(session), draft, rule_id), Outcome):
@@ -52,8 +50,8 @@ async def ask(
         if not await who_may_decide.refusal(
             authorizers, view, rule.author, Decision(approved=True), guarded=draft.guarded
         ):
-            return await installation.database.write(record, draft, rule.id)
-    return await installation.database.write(record, draft, None)
+            return await fence.write(installation.database, record, draft, rule.id)
+    return await fence.write(installation.database, record, draft, None)
 
 
 def approval_request(installation: Installation, call: wire.ToolCall, tool: Tool, args: str) -> approvals.Request:

@@ -10,7 +10,7 @@ from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.callees.reports import reason_for_a_model, record_end, report_of
 from retinue_activities.closed_workflows import OUTCOME_OF
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.tool_calls.recording import recorded_result
@@ -44,7 +44,7 @@ class ChildActivities:
                 self._admit(session, request, callees[request.agent, request.is_flow]) for request in requests.items
             ]
 
-        return wire.ADMIT_CHILDREN.result(items=await self._database.write(admit_all))
+        return wire.ADMIT_CHILDREN.result(items=await fence.write(self._database, admit_all))
 
     async def _resolve(
         self, reference: CallableAgentReference, is_flow: bool, label_versions: dict[str, int] | None
@@ -114,7 +114,7 @@ class ChildActivities:
     @implements(wire.REPORT_CHILDREN)
     async def report_children(self, closings: wire.Batch[wire.ChildClosed]) -> wire.Batch[wire.ChildReport]:
         """Record that these child workflows have closed, and return each child's status and result."""
-        reported = await self._database.write(lambda session: [_report(session, one) for one in closings.items])
+        reported = await fence.write(self._database, lambda session: [_report(session, one) for one in closings.items])
         for closed, (child, _) in zip(closings.items, reported, strict=True):
             if closed.how in ("timed_out", "terminated"):  # The child had no chance to cancel its own callees.
                 await Executions(activity.client(), self._database).cancel_descendants(child)

@@ -1,7 +1,6 @@
 """The activity that advances a flow."""
 
 from sqlmodel import Session
-from temporalio import activity
 
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
@@ -9,16 +8,14 @@ from retinue_activities.flows.deferred_work import DeferredWork
 from retinue_activities.flows.interpreter import Interpreter
 from retinue_activities.flows.results import Open
 from retinue_activities.flows.work_steps import record_finished_steps
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
-from retinue_activities.upkeep.executions import Executions
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.runs import resuming, runs
 from retinue_registry.store.runs.steps import StepRows
 from retinue_registry.store.sql.batches import BATCH
-from retinue_registry.store.sql.tables import RunRow
-from retinue_registry.store.tree import carry_over, pauses, run_state, sent_events
+from retinue_registry.store.tree import carry_over, pauses, run_state, wakeups
 
 
 class FlowActivities:
@@ -29,19 +26,16 @@ class FlowActivities:
     async def advance_flow(self, request: wire.AdvanceRequest) -> wire.Advanced:
         """Advance the flow in one transaction, and return the steps that the workflow is to carry out next.
 
-        After the commit, wake the flow's callers if they need it, and do the slow work that the transaction deferred.
+        After the commit, do the slow work that the transaction deferred.
         """
         database = self._installation.database
-        advanced, deferred, callers = await database.write(self._advance, request)
-        await Executions(activity.client(), database).wake_requested(callers)
+        advanced, deferred = await fence.write(database, self._advance, request)
         for work in deferred:
             await work.run(database)
         return advanced
 
-    def _advance(
-        self, session: Session, request: wire.AdvanceRequest
-    ) -> tuple[wire.Advanced, list[DeferredWork], list[RunRow]]:
-        """Advance the flow under its tree's lock. Return the reply, the deferred work and the runs above the flow."""
+    def _advance(self, session: Session, request: wire.AdvanceRequest) -> tuple[wire.Advanced, list[DeferredWork]]:
+        """Advance the flow under its tree's lock. Return the reply and the deferred work."""
         state = current_run.lock(session)
         if reason := state.stop_reason:
             raise stop_run_failure(reason)
@@ -52,11 +46,11 @@ class FlowActivities:
                 child.wakes_parent = True
         if state.run.parent_id and state.run.resumes and not StepRows(session, state.run.id).has_rows():
             _copy_steps_of_resumed_run(session, state)
-        for step_key in (with_events := sent_events.unflag(session, state.run)):
+        for step_key in (woken_steps := wakeups.take_for_steps(session, state.run.id)):
             pauses.mark_due(session, state.run.id, step_key)
         interpreter = Interpreter(session, state, self._installation, set(request.in_flight), request.passed)
         outcome = interpreter.advance()
-        has_more = interpreter.limit.was_reached or bool(interpreter.deferred) or len(with_events) == BATCH
+        has_more = interpreter.limit.was_reached or bool(interpreter.deferred) or len(woken_steps) == BATCH
         pauses.set_idle(session, state.run, outcome is Open.WAITING and not has_more)
         advanced = wire.Advanced(
             launches=interpreter.launches,
@@ -66,7 +60,7 @@ class FlowActivities:
             waits=interpreter.waits,
             waits_for_people=bool(interpreter.waits and state.run.pending_approvals),
         )
-        return advanced, interpreter.deferred, state.ancestors
+        return advanced, interpreter.deferred
 
 
 def _copy_steps_of_resumed_run(session: Session, state: run_state.RunState) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlmodel import Session
 
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_registry.store.runs.steps import StepRows
 from retinue_registry.store.sql.database import Database
@@ -25,16 +25,14 @@ class DeferredWork:
     async def _update_row(self, database: Database, update: Callable[[StepRows, StepRow], object]) -> object:
         """Call `update` on the step's row under the tree's lock, and return its result.
 
-        If the step's status or attempt has changed since the work was deferred, do nothing and return `None`. That
-        happens when an activity attempt keeps running after Temporal has timed it out.
+        Return `None` if the advance that deferred the work has also removed the row.
         """
 
-        def update_unless_stale(session: Session) -> object:
+        def update_row(session: Session) -> object:
             if outcome := current_run.lock(session).stop_reason:
                 raise stop_run_failure(outcome)
             steps = StepRows(session, self.row.run_id)
             row = steps.get(self.row.key)
-            is_unchanged = row and (row.status, row.attempts) == (self.row.status, self.row.attempts)
-            return update(steps, row) if row and is_unchanged else None
+            return update(steps, row) if row else None
 
-        return await database.write(update_unless_stale)
+        return await fence.write(database, update_row)

@@ -55,7 +55,7 @@ from retinue_registry.store.content import texts
 from retinue_registry.store.runs import runs
 from retinue_registry.store.runs.steps import ROUND, StepRows, call_key, key_of
 from retinue_registry.store.sql.tables import StepRow
-from retinue_registry.store.tree import events, pauses, run_state
+from retinue_registry.store.tree import events, run_state
 
 _LONGEST_BACKOFF = timedelta(seconds=60)
 # Temporal allows a workflow 2,000 open children. A child counts even while its item waits without a slot.
@@ -315,9 +315,6 @@ class Interpreter:
             return Open.WORKING
         child = runs.find(self._session, row.child_id) if row.child_id else None
         if child is None or child.call_key != call_key(row) or not (is_in_flight or child.wakes_parent):
-            if child and child.call_key == call_key(row):
-                # Another advance has launched this child, so the workflow may ignore or never get this reply.
-                pauses.request_another_advance(self._state.run)
             self.launches += [] if is_in_flight else [attempt.launch(step, tools, at.frees_slot)]
             return Open.WORKING
         is_waiting = child.outcome is None and (child.is_idle or (at.frees_slot and child.pending_approvals))

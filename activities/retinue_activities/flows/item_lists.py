@@ -18,7 +18,7 @@ from retinue_activities.flows.deferred_work import DeferredWork
 from retinue_activities.flows.results import check_output_size, start_attempt, step_failure
 from retinue_activities.flows.retries import most_severe, should_retry
 from retinue_activities.flows.variables import ItemPath, Variables
-from retinue_activities.runtime import current_run, user_code
+from retinue_activities.runtime import current_run, fence, user_code
 from retinue_registry.common import json_values, limits
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.definitions.flows import typed_steps
@@ -93,7 +93,7 @@ class ItemListWork(DeferredWork):
         long_texts = texts.Unsaved(self.root_id)
         if isinstance(result := await database.read(self._read_outputs, long_texts), RunError):
             return await self._set_fields(database, error=result)
-        await database.write(long_texts.save)
+        await fence.write(database, long_texts.save)
         return await self._set_fields(database, output=result[0], extra_fields={"errors": result[1]})
 
     def _read_outputs(

@@ -3,9 +3,11 @@
 import asyncio
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn
 
-from pydantic_ai.messages import ModelResponse
+from sqlmodel import Session
+from temporalio import activity
 
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
@@ -17,7 +19,8 @@ from retinue_activities.model.summarizing import with_summary
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attempts import Attempt
 from retinue_activities.requests.failures import Failure
-from retinue_activities.runtime.failures import retry_through_outages, retryable, stop_run_failure
+from retinue_activities.runtime import current_run, fence
+from retinue_activities.runtime.failures import retryable, stop_run_failure
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.other_workers import NeedsOtherWorker
@@ -27,6 +30,7 @@ from retinue_activities.transcripts.history import HistoryCache, catch_up
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.system import now
 from retinue_registry.records.runs import Outcome
+from retinue_registry.store.sql import after_commit
 
 
 class ModelActivities:
@@ -38,25 +42,41 @@ class ModelActivities:
         self._asker = Asker(installation)
         self._exchanges = Exchanges(installation)
 
-    @implements(wire.CALL_MODEL)
+    @implements(wire.CALL_MODEL, lambda _: "turns")
     async def call_model(self, request: wire.TurnRequest) -> wire.Turn:
         """Store the turn's new messages, ask the model, and return the calls or the answer that it gives."""
-        attempts_per_model = self._installation.model_attempts
-        started = await self._database.write(turn_records.start_turn, request, attempts_per_model, self._histories)
-        if isinstance(started, Outcome):
+        if isinstance(started := await self._start(request), Outcome):
             raise stop_run_failure(started)
+        if isinstance(started, wire.Turn):
+            return started
         supervisor, run = ActivitySupervisor(self._installation.monitor, started.state), started.state.run
         try:
             with self._installation.other_workers.trying_others():
                 turn = (await supervisor.run(self._take_turn(started))).result()
         except NeedsOtherWorker:
-            await self._database.write(turn_records.uncount_request)
+            await fence.write(self._database, turn_records.uncount_request)
             raise
         if isinstance(turn, Outcome) or turn.answer is not None:
             self._histories.forget(run)
         if isinstance(turn, Outcome):
             raise stop_run_failure(turn)
         return turn
+
+    def start_ahead(self, session: Session, request: wire.TurnRequest) -> None:
+        """Start a turn in the fenced write that comes before the turn, unless it has started or the run must stop."""
+        state = current_run.lock(session)
+        if request.turn > state.run.turn and not state.why_no_new_work:
+            started = turn_records.start_turn(session, request, self._installation.model_attempts, self._histories)
+            if isinstance(started, StartedTurn):
+                after_commit.of(session).callbacks.append(partial(self._histories.put, state.run, started.history))
+
+    async def _start(self, request: wire.TurnRequest) -> StartedTurn | wire.Turn | Outcome:
+        """Return the turn if it was started ahead, and otherwise start it. A turn after several calls never is."""
+        turn = request, self._installation.model_attempts, self._histories
+        is_retry = activity.info().attempt > 1
+        may_be_started = not is_retry and len(request.results) <= 1
+        found = await self._database.read(turn_records.find_started_turn, *turn) if may_be_started else None
+        return found or await fence.write(self._database, turn_records.start_turn, *turn, is_retry)
 
     async def _take_turn(self, started: StartedTurn) -> wire.Turn | Outcome:
         """Ask the model and store its response. A response that is already stored is used without asking again."""
@@ -85,14 +105,8 @@ class ModelActivities:
         """Parse and store the response, and return the workflow's next action or the outcome that ends the run."""
         response, run = exchange.response, started.state.run
         assert response
-        reply = await replies.read(response, started.response_id, run.root_id, prompt, started.output_schema)
-        result = await retry_through_outages(
-            lambda: self._database.write(turn_records.finish_turn, started, exchange, reply)
-        )
-        if isinstance(result, ModelResponse):
-            return await self._finish(
-                replace(started, response=result), prompt, Exchange(exchange.model, now(), result)
-            )
+        reply = await replies.read(response, started, prompt)
+        result = await self._exchanges.record(turn_records.finish_turn, started, exchange, reply)
         if started.response is None and isinstance(result, wire.Turn):
             self._histories.put(run, started.history.plus(started.response_id, response))
         return result
@@ -106,7 +120,7 @@ class ModelActivities:
                 earlier = f"It was a fallback for {started.agent.model}, whose own failure is in the run's events"
                 failure = replace(failure, cause=f"{failure.cause.rstrip('.')}. {earlier}")
             raise stop_run_failure(failure.outcome(exchange.model, started.attempt.number_on_model))
-        await self._database.write(turn_records.record_retry, started, failure, *retry)
+        await fence.write(self._database, turn_records.record_retry, started, failure, *retry)
         raise retryable("model_error", failure.cause, retry[1])
 
     async def _next_attempt(self, started: StartedTurn, failure: Failure) -> tuple[Attempt, timedelta] | None:

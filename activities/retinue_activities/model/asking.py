@@ -23,6 +23,7 @@ from retinue_activities.requests.failures import Action, Reason
 from retinue_activities.requests.fitting import fit_transcript
 from retinue_activities.requests.live_text import LiveText, TextWriter
 from retinue_activities.requests.model_requests import Request
+from retinue_activities.runtime import fence
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.transcripts.overflow import Window
 from retinue_activities.transcripts.transcript import CORRECTION
@@ -77,7 +78,7 @@ class Asker:
         window = Window.of(history, f"{started.attempt.model} {started.state.run.definition_digest}")
         while True:
             if is_trimmed := (sent := window.fit(history)) is not history:
-                await self._database.write(turn_records.record_trimming, started, len(sent))
+                await fence.write(self._database, turn_records.record_trimming, started, len(sent))
             tokens = window.limits[window.key] if is_trimmed else None
             exchange = await self._ask_with_variants(started, model, prompt, sent, tokens, should_simplify)
             if not _has_overflowed(exchange) or (narrower := window.narrowed(history)) is None:
@@ -113,7 +114,7 @@ class Asker:
             return exchange
         if files and variant.attachments and variant.attachments is not files:
             refused = sorted(variant.attachments.left_out.keys() - files.left_out.keys())
-            await self._exchanges.record(turn_records.add_event, started, "files.refused", handles=refused)
+            await self._exchanges.record(turn_records.record_refused_files, started, exchange, refused)
         elif variant is not first:
             self._refused_schemas[_schema_key(started)] = True
         return (
@@ -161,7 +162,7 @@ class Asker:
         kept = prompt.as_json() | {name: value for name, value in extras.items() if value}
         envelope = sent_requests.Envelope(kept, started.attempt.model_index, model.system, tokens)
         if run.last_request != envelope.fingerprint:
-            await self._database.write(sent_requests.store, run, envelope)
+            await fence.write(self._database, sent_requests.store, envelope)
             run.last_request = envelope.fingerprint
         watched = run.watched_until is not None and run.watched_until > now()
         live = LiveText(self._text_writer, run) if run.parent_id is None and (run.streams or watched) else None

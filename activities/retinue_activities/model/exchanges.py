@@ -15,11 +15,13 @@ from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests import model_requests
 from retinue_activities.requests.failures import Failure, Reason, failure_of_error, failure_of_reply
 from retinue_activities.requests.live_text import LiveText
+from retinue_activities.runtime import fence
 from retinue_activities.runtime.failures import retry_through_outages, retryable, stop_run_failure
 from retinue_activities.runtime.user_code import detach
 from retinue_activities.transcripts import transcript
 from retinue_registry.common.system import now
 from retinue_registry.definitions.models import ModelBinding
+from retinue_registry.store.tree.fencing import OtherExecution, Superseded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,12 +47,27 @@ class Exchanges:
                 await self.record(turn_records.charge, started, exchange)
         return exchange
 
-    async def record(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` in a write transaction that outlasts both a database outage and the activity's cancellation.
+    async def record(
+        self,
+        work: Callable[Concatenate[Session, StartedTurn, Exchange, P], T],
+        started: StartedTurn,
+        exchange: Exchange,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Run `work`, which records an exchange, in a fenced write that outlasts an outage and a cancellation.
 
-        A response that has arrived must be charged, even if Temporal gives up on this attempt in the meantime.
+        If the fence refuses the write, the exchange is still charged, because its tokens were spent.
         """
-        return await asyncio.shield(detach(retry_through_outages(lambda: self._database.write(work, *args, **kwargs))))
+
+        async def write() -> T:
+            try:
+                return await fence.write(self._database, work, started, exchange, *args, **kwargs)
+            except (Superseded, OtherExecution):
+                await fence.write_unfenced(self._database, turn_records.charge, started, exchange)
+                raise
+
+        return await asyncio.shield(detach(retry_through_outages(write)))
 
     async def _send(self, binding: ModelBinding, request: model_requests.Request, live: LiveText | None) -> Exchange:
         sent_at = now()
@@ -87,7 +104,7 @@ class Exchanges:
                     raise stop_run_failure(outcome)
                 yield
         except QueueFull as full:
-            await self._database.write(turn_records.uncount_request)
+            await fence.write(self._database, turn_records.uncount_request)
             raise retryable(
                 "provider_busy", f"Waiting for a free slot at the provider {binding.provider}.", full.retry_after
             ) from None

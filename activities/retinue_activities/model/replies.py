@@ -11,6 +11,7 @@ from retinue_activities import wire
 from retinue_activities.answers import structured_output
 from retinue_activities.model.callee_tools import StoreText
 from retinue_activities.model.prompt_and_tools import PromptAndTools
+from retinue_activities.model.turn import StartedTurn
 from retinue_activities.runtime import user_code
 from retinue_activities.transcripts.history_limit import estimate_tokens
 from retinue_registry.records.runs import Outcome
@@ -51,18 +52,17 @@ class Reply:
         return self.turn
 
 
-async def read(
-    response: ModelResponse, response_id: str, root_id: str, prompt: PromptAndTools, schema: Mapping[str, Any] | None
-) -> Reply:
+async def read(response: ModelResponse, started: StartedTurn, prompt: PromptAndTools) -> Reply:
     """Parse a response into tool calls or an answer, and validate an answer against the output schema.
 
     A large response, or any response that has a schema, is parsed in a thread, so that the event loop is not blocked.
     """
+    schema = started.output_schema
 
     def read_now() -> Reply:
-        long_texts = texts.Unsaved(root_id)
+        long_texts = texts.Unsaved(started.state.run.root_id)
         if response.tool_calls:
-            return Reply(_calls_of(response, response_id, prompt, long_texts.put), long_texts)
+            return Reply(_calls_of(response, started, prompt, long_texts.put), long_texts)
         return _answer_of(response.text or "", schema, long_texts)
 
     if schema is None and len(response.parts) <= _QUICK_PARTS and estimate_tokens([response]) <= _QUICK_TOKENS:
@@ -71,10 +71,12 @@ async def read(
     return reply
 
 
-def _calls_of(response: ModelResponse, response_id: str, prompt: PromptAndTools, store_text: StoreText) -> wire.Turn:
+def _calls_of(
+    response: ModelResponse, started: StartedTurn, prompt: PromptAndTools, store_text: StoreText
+) -> wire.Turn:
     """Convert a response's tool calls into instructions for the workflow, and refuse the calls that must not run."""
     calls = [
-        prompt.interpret(part, messages.call_key(response_id, at), store_text)
+        prompt.interpret(part, messages.call_key(started.response_id, at), store_text)
         for at, part in enumerate(response.tool_calls)
     ]
     # The last call may have been cut off and still look valid: empty arguments are valid, and some providers close
@@ -84,6 +86,8 @@ def _calls_of(response: ModelResponse, response_id: str, prompt: PromptAndTools,
     # The list of tasks can be long and is stored in Temporal's history in full, so a turn may ask for it only once.
     for at in [at for at, call in enumerate(calls) if isinstance(call, wire.ListTasks)][1:]:
         calls[at] = _LISTED_TWICE
+    if len(calls) == 1 and isinstance(calls[0], wire.ToolCall):
+        calls[0] = calls[0].model_copy(update={"next_turn": started.state.run.turn + 1})
     return wire.Turn(calls=calls)
 
 

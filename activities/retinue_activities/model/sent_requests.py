@@ -22,7 +22,6 @@ from retinue_registry.definitions.agents import AgentDefinition
 from retinue_registry.definitions.models import ModelBinding
 from retinue_registry.records.transcripts import SentRequest
 from retinue_registry.store.runs import requests, runs
-from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import events, run_state
 
 _OF_FIRST_RELEASE = (
@@ -50,11 +49,11 @@ class Envelope:
         return f"{self.prompt_hash} {self.model_index} {self.provider} {self.window_tokens}"
 
 
-def store(session: Session, started_as: RunRow, envelope: Envelope) -> None:
-    """Store a request's envelope, unless the run has ended or advanced since `started_as` was read."""
+def store(session: Session, envelope: Envelope) -> None:
+    """Store a request's envelope, unless the run has ended."""
     state = current_run.lock(session)
     run = state.run
-    if not state.has_ended and (run.head, run.turn) == (started_as.head, started_as.turn):
+    if not state.has_ended:
         fields = {name: getattr(envelope, name) for name in ("model_index", "provider", "window_tokens")}
         requests.put(session, run, envelope.prompt_and_tools, envelope.prompt_hash, **fields)
         run.last_request = envelope.fingerprint

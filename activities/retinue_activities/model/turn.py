@@ -1,7 +1,8 @@
 """The state of a turn that has started, and the result of one request to a provider in that turn."""
 
+import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -47,6 +48,15 @@ class StartedTurn:
         return self.agent.output_schema if own is None else own
 
 
+@dataclass
+class Receipt:
+    """The unique id under which one request's tokens are charged, however often the write is repeated."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    may_be_stored: bool = False
+    """True once any transaction has tried to store the receipt, whether or not that transaction committed."""
+
+
 @dataclass(frozen=True)
 class Exchange:
     """One request to a provider, with its response, its token usage and its failure, if it had any."""
@@ -59,3 +69,4 @@ class Exchange:
     failure: Failure | None = None
     streamed_text: str = ""
     """The start of the response's text, which was passed on to watching clients while it arrived."""
+    receipt: Receipt = field(default_factory=Receipt)

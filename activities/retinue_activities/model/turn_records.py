@@ -1,7 +1,8 @@
 """The database transactions of a model's turn.
 
 Before the request, one transaction stores the turn's new messages. After it, another stores the response or the
-failure.
+failure. Where it can, the transaction that opens the run or stores a tool's result also does the first, and the one
+that stores an answer also ends the run.
 """
 
 from collections.abc import Sequence
@@ -16,14 +17,14 @@ from retinue_activities.model.replies import Reply
 from retinue_activities.model.turn import Exchange, StartedTurn
 from retinue_activities.requests.attempts import Attempt
 from retinue_activities.requests.failures import Failure, Reason, failure_of_reply
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.log import logger
 from retinue_activities.transcripts import transcript
 from retinue_activities.transcripts.history import HistoryCache
 from retinue_registry.common.durations import format_duration
 from retinue_registry.definitions.agents import AgentDefinition
 from retinue_registry.definitions.models import ModelBinding
-from retinue_registry.records.runs import ALREADY_ENDED, Outcome
+from retinue_registry.records.runs import ALREADY_ENDED, Outcome, RunStatus
 from retinue_registry.records.usage import Quota
 from retinue_registry.store import evals
 from retinue_registry.store.runs import runs
@@ -38,21 +39,22 @@ _MAX_UNFINISHED_REQUESTS = 25
 
 
 def start_turn(
-    session: Session, request: wire.TurnRequest, attempts_per_model: int, cache: HistoryCache
-) -> StartedTurn | Outcome:
+    session: Session, request: wire.TurnRequest, attempts_per_model: int, cache: HistoryCache, is_retry: bool = False
+) -> StartedTurn | wire.Turn | Outcome:
     """Start a turn, or another attempt at the turn: store its new messages, and check the run's limits.
 
-    Return an `Outcome` if the run must end without asking the model.
+    Return an `Outcome` if the run must end without asking the model, or the run's answer if it has one already.
     """
     state = current_run.lock(session)
     run = state.run
-    # A request for an earlier turn comes from an attempt that Temporal has timed out.
-    if state.has_ended or request.turn < run.turn:
-        return state.stop_reason or ALREADY_ENDED
+    if state.has_ended:
+        return _ending_of(state)
+    if request.turn == run.turn and not is_retry:
+        run.model_attempts = 0  # If the turn was started ahead, the request that was counted then was never sent.
     agent, history = runs.agent_of(session, run), cache.get(run)
     is_cache_current = history.head == run.head
     last = history.messages[-1] if is_cache_current and run.head else transcript.find(session, run.head)
-    quotas = [] if run.is_trial else enforcement.token_and_cost_quotas(session, enforcement.Spender.of(state.tree))
+    quotas = _quotas_of(session, state)
     if request.turn > run.turn:
         # Whatever stops this run may have interrupted a callee too. In that case the callee's result is not stored,
         # so that a resume continues the callee and does not tell the model that it failed.
@@ -69,14 +71,51 @@ def start_turn(
     attempt = Attempt(_next_attempt_number(session, run), agent.models, attempts_per_model)
     if run.head and isinstance(last, ModelResponse):
         return StartedTurn(state, agent, history, run.head, attempt, last)
-    if outcome := state.why_no_new_work or _limit_reached(agent, run, attempt) or _quota_outcome(quotas):
-        return outcome
-    if state.tree.eval_id and (outcome := evals.why_no_new_work(session.get(EvalRow, state.tree.eval_id))):
+    if outcome := _why_not_ask(session, state, agent, attempt, quotas):
         return outcome
     run.model_attempts += 1
     if run.parent_id is None:
         streaming.start_attempt(session, run)
     return StartedTurn(state, agent, history, transcript.response_id(run.id, request.turn), attempt, quotas=quotas)
+
+
+def find_started_turn(
+    session: Session, request: wire.TurnRequest, attempts_per_model: int, cache: HistoryCache
+) -> StartedTurn | None:
+    """Return the turn if an earlier transaction has started it and the model may be asked, and otherwise `None`.
+
+    This only reads, and so serves only the first attempt of the model's activity.
+    """
+    state = current_run.read(session)
+    run = state.run
+    is_started = (run.head, run.model_attempts) == (transcript.request_id(run.id, request.turn), 1) and not run.streamed
+    if not (is_started and fence.token().may_follow(run.turns_attempt)):
+        return None
+    agent, quotas = runs.agent_of(session, run), _quotas_of(session, state)
+    if _why_not_ask(session, state, agent, attempt := Attempt(1, agent.models, attempts_per_model), quotas):
+        return None
+    response_id = transcript.response_id(run.id, request.turn)
+    return StartedTurn(state, agent, cache.get(run), response_id, attempt, quotas=quotas)
+
+
+def _ending_of(state: run_state.RunState) -> wire.Turn | Outcome:
+    """Return the answer of a run that has completed, or the outcome that stops the workflow of any other ended run."""
+    if (outcome := state.run.outcome) and outcome.error is None:
+        return wire.Turn(answer=outcome.output or "", is_json=outcome.is_json)
+    return state.stop_reason or ALREADY_ENDED
+
+
+def _quotas_of(session: Session, state: run_state.RunState) -> list[Quota]:
+    return [] if state.run.is_trial else enforcement.token_and_cost_quotas(session, enforcement.Spender.of(state.tree))
+
+
+def _why_not_ask(
+    session: Session, state: run_state.RunState, agent: AgentDefinition, attempt: Attempt, quotas: Sequence[Quota]
+) -> Outcome | None:
+    """Return the outcome that ends the run if a stop, a limit, a quota or its eval forbids a request, or `None`."""
+    if outcome := state.why_no_new_work or _limit_reached(agent, state.run, attempt) or _quota_outcome(quotas):
+        return outcome
+    return evals.why_no_new_work(session.get(EvalRow, state.tree.eval_id)) if state.tree.eval_id else None
 
 
 def over_quota(session: Session, tree: TreeRow) -> Outcome | None:
@@ -126,7 +165,7 @@ def record_failure(session: Session, started: StartedTurn, exchange: Exchange, i
     if state.has_ended:
         return
     _report_exchange(session, state.run, exchange)
-    if is_final and exchange.failure.reason is Reason.REFUSED and not _has_advanced(state.run, started):
+    if is_final and exchange.failure.reason is Reason.REFUSED and state.run.head != started.response_id:
         refusal = exchange.response or ModelResponse([], finish_reason="content_filter")
         transcript.append(session, state.run, started.response_id, refusal)
 
@@ -155,48 +194,43 @@ def record_trimming(session: Session, started: StartedTurn, messages_sent: int) 
     add_event(session, started, "history.trimmed", messages=len(started.history.messages), messages_sent=messages_sent)
 
 
+def record_refused_files(session: Session, started: StartedTurn, _: Exchange, handles: Sequence[str]) -> None:
+    """Add the `files.refused` event, which names the files that had to be left out of a request."""
+    add_event(session, started, "files.refused", handles=handles)
+
+
 def add_event(session: Session, started: StartedTurn, kind: str, /, **details: Any) -> None:
     """Add an event that names the current model and turn to the run's log, unless the run has ended."""
     if not (state := current_run.lock(session)).has_ended:
         events.add(session, state.run, kind, model=str(started.attempt.model), turn=state.run.turn, **details)
 
 
-def finish_turn(
-    session: Session, started: StartedTurn, exchange: Exchange, reply: Reply
-) -> wire.Turn | Outcome | ModelResponse:
-    """Store and charge a turn's response, and return what the workflow must do next.
-
-    If another attempt has already stored a response for this turn, return that response, for the caller to use instead.
-    """
+def finish_turn(session: Session, started: StartedTurn, exchange: Exchange, reply: Reply) -> wire.Turn | Outcome:
+    """Store and charge a turn's response, and return what the workflow must do next. An answer completes the run."""
     state = charge(session, started, exchange)
     run, stored = state.run, started.response
     if state.has_ended:
-        return state.stop_reason or ALREADY_ENDED
-    if stored is None:
-        # An attempt that Temporal has timed out may still get a response. The response that is stored first is kept.
-        if _has_advanced(run, started) and isinstance(
-            first := transcript.find(session, started.response_id), ModelResponse
-        ):
-            return first
+        return _ending_of(state)
+    # This write is repeated if its commit was reported as failed, and the commit may have taken effect.
+    if is_new := stored is None and run.head != started.response_id:
         _store_response(session, run, started, exchange)
     if state.tree.budget.max_cost is not None and run.usage.cost is None:
         return price_unknown(exchange.model)
     if stored and (failure := failure_of_reply(stored)):
         return failure.outcome(exchange.model)
-    return reply.accept(session, run, is_new=stored is None)
-
-
-def _has_advanced(run: RunRow, started: StartedTurn) -> bool:
-    """Return whether the run has a newer message or turn than it had when this attempt started."""
-    return (run.head, run.turn) != (started.state.run.head, started.state.run.turn)
+    result = reply.accept(session, run, is_new=is_new)
+    if isinstance(result, wire.Turn) and result.answer is not None and not state.stop_reason:
+        completed = Outcome(status=RunStatus.COMPLETED, output=result.answer, is_json=result.is_json)
+        runs.record_outcome(session, run.id, completed)
+    return result
 
 
 def charge(session: Session, started: StartedTurn, exchange: Exchange) -> run_state.RunState:
     """Lock the run's tree, add the request's tokens and cost to all totals once, and return the run's state."""
     state = run_state.lock(session, started.state.run.id)
-    # The same exchange can be charged twice, for example when a commit succeeded but was reported as failed.
-    if exchange.usage and state.run.last_charged != (receipt := exchange.sent_at.isoformat()):
-        state.run.last_charged = receipt
+    receipt = exchange.receipt
+    may_exist, receipt.may_be_stored = receipt.may_be_stored, True
+    if exchange.usage and charges.add_receipt(session, state.tree.root_id, receipt.id, may_exist=may_exist):
         ledger.charge(state.tree, state.run, exchange.usage)
         charges.add_response(session, state.run, state.tree.user, str(exchange.model), exchange.usage)
         if state.tree.eval_id and exchange.usage.cost:
@@ -211,9 +245,7 @@ def _store_response(session: Session, run: RunRow, started: StartedTurn, exchang
     if started.history.is_trimmed:
         add_event(session, started, "history.trimmed", messages=None, messages_sent=len(started.history.messages))
     if run.parent_id is None:
-        streaming.finish(
-            session, run, started.state.run.model_attempts, exchange.streamed_text, exchange.response.text or ""
-        )
+        streaming.finish(session, run, exchange.streamed_text, exchange.response.text or "")
     _report_exchange(session, run, exchange)
     if exchange.response.finish_reason == "length":
         logger.warning("A response in the run %r was cut off at its token limit. Raise the model's max_tokens.", run.id)

@@ -1,8 +1,9 @@
 """The activities that open a run, refresh what its workflow knows, stop the run and close it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlmodel import Session
 from temporalio import activity
@@ -14,9 +15,10 @@ from retinue_activities.callees.reports import report_of
 from retinue_activities.runs.pins import check_pins
 from retinue_activities.runs.scheduled import require_workflow_type, start_scheduled
 from retinue_activities.runs.search_attributes import SearchAttributes
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.implementing import implements
+from retinue_activities.tool_calls.recording import TurnStarter
 from retinue_activities.upkeep.executions import Executions
 from retinue_registry.common import limits
 from retinue_registry.common.system import now
@@ -25,14 +27,18 @@ from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import texts
 from retinue_registry.store.runs import conversations, runs
 from retinue_registry.store.sql.tables import RunRow
-from retinue_registry.store.tree import carry_over, run_state, views
+from retinue_registry.store.tree import carry_over, run_state, views, wakeups
+from retinue_registry.store.tree.fencing import OtherExecution
+
+T = TypeVar("T")
 
 _EXTERNAL_STARTER = "temporal"  # A workflow's input is not authenticated, so it cannot say who started the run.
 _SMALLEST_PART_BYTES = 100  # Every step and run takes at least this many bytes as JSON.
 
 
 class LifecycleActivities:
-    def __init__(self, installation: Installation, search: SearchAttributes) -> None:
+    def __init__(self, installation: Installation, search: SearchAttributes, start_turn: TurnStarter) -> None:
+        self._start_turn = start_turn
         self._search = search
         self._installation = installation
         self._database = installation.database
@@ -42,9 +48,9 @@ class LifecycleActivities:
         """Mark the run as started, check that this worker can run it, and return its definition and deadlines."""
         searchable = opening.is_searchable or await self._search.are_usable(activity.client())
         with self._installation.other_workers.trying_others():
-            if (plan := await self._database.write(_open, opening, searchable)) is None:
+            if (plan := await fence.write_unfenced(self._database, self._open, opening, searchable)) is None:
                 await self._record_external_start(opening)
-                plan = await self._database.write(_open, opening, searchable)
+                plan = await fence.write_unfenced(self._database, self._open, opening, searchable)
             if isinstance(plan, Outcome):
                 raise stop_run_failure(plan)
             assert plan is not None
@@ -55,6 +61,15 @@ class LifecycleActivities:
             await check_pins(self._installation, plan.definition)
         if plan.labels and not await self._search.are_usable(activity.client(), with_label=True):
             return plan.model_copy(update={"labels": []})
+        return plan
+
+    def _open(self, session: Session, opening: wire.OpenRequest, searchable: bool) -> wire.Plan | Outcome | None:
+        """Open the run. If an agent's first turn is all that comes next, start that turn in the same transaction."""
+        plan = _open(session, opening, searchable)
+        if isinstance(plan, wire.Plan) and plan.definition.kind == "agent":
+            has_tools = all(map(self._installation.tools.find, plan.definition.tool_references().values()))
+            if has_tools and not (opening.continues or plan.queued or plan.tasks):
+                self._start_turn(session, wire.TurnRequest(turn=1, results=[]))
         return plan
 
     async def _record_external_start(self, opening: wire.OpenRequest) -> None:
@@ -72,39 +87,36 @@ class LifecycleActivities:
     @implements(wire.REFRESH)
     async def refresh(self, request: wire.RefreshRequest) -> wire.Refreshed:
         """Return the run's current deadline and closed approvals. Stop the run if it was flagged or is out of time."""
-        return await self._database.read(_refresh, request)
+        return await fence.write(self._database, _refresh, request)
 
     @implements(wire.STOP_RUN)
     async def stop_run(self, reason: Outcome) -> Outcome:
         """Flag the run to stop, cancel everything under it, and return the first stop reason that the run was given."""
-        run = await self._database.read(runs.find, current_run.run_id())
-        if run is None or (run.outcome and (reason == ALREADY_ENDED or current_run.is_other_execution(run))):
+        if (run := await self._write_even_after_reset(_stop, reason)) is None:
             return reason
-        if await self._has_continued_as_new(reason):
-            return reason
-        run = await self._database.write(runs.request_stop, run.id, reason)
         await Executions(activity.client(), self._database).cancel_flagged(run)
         return run.stop or reason
 
     @implements(wire.CLOSE_RUN)
     async def close_run(self, outcome: Outcome) -> wire.ClosedRun:
         """Record the run's outcome, and return the stored outcome, so that the workflow ends the way its row says."""
-        if await self._has_continued_as_new(outcome):
-            return wire.ClosedRun(outcome=outcome, result={})
-        outcome, state = await self._database.write(_close, outcome)
-        await Executions(activity.client(), self._database).wake_requested(state.call_stack if state else [])
-        if state and state.run.started_externally and outcome.error is None:
+        # The write that stores an agent's answer has completed its run already.
+        run = await self._database.read(runs.find, current_run.run_id()) if outcome.error is None else None
+        if run and run.outcome and not current_run.is_other_execution(run):
+            outcome = run.outcome
+        else:
+            outcome, run = await self._write_even_after_reset(_close, outcome)
+        if run and run.started_externally and outcome.error is None:
             return wire.ClosedRun(outcome=outcome, result=await self._database.read(self._result_for_caller))
         return wire.ClosedRun(outcome=outcome, result=outcome.model_dump(mode="json", include={"output"}))
 
-    async def _has_continued_as_new(self, reason: Outcome) -> bool:
-        """Return whether `reason` says that the run is over only because this execution has continued as new.
-
-        A stalled workflow task of the old execution can still run local activities. In the database that looks the same
-        as a workflow reset, so only Temporal can tell the two apart.
-        """
-        executions, info = Executions(activity.client(), self._database), activity.info()
-        return reason == ALREADY_ENDED and await executions.has_continued(current_run.run_id(), info.workflow_run_id)
+    async def _write_even_after_reset(self, work: Callable[[Session, Outcome], T], outcome: Outcome) -> T:
+        """Run `work` as a fenced write. A workflow that was reset does not own its run, but may still end the run."""
+        try:
+            return await fence.write(self._database, work, outcome)
+        except OtherExecution:
+            await fence.refuse_if_continued()
+            return await fence.write_unfenced(self._database, work, outcome)
 
     def _result_for_caller(self, session: Session) -> dict[str, Any]:
         """Return as much of the run as fits in a Temporal payload, for a caller that cannot read the database."""
@@ -118,14 +130,23 @@ class LifecycleActivities:
         return result
 
 
-def _close(session: Session, outcome: Outcome) -> tuple[Outcome, run_state.RunState | None]:
-    """Record the current run's outcome. Return the workflow's outcome, and the run's state if the run has a row."""
+def _stop(session: Session, reason: Outcome) -> RunRow | None:
+    """Flag the current run to stop, and return its row. Return `None` if there is nothing for this workflow to stop."""
+    if (state := run_state.lock_if_recorded(session, current_run.run_id())) is None:
+        return None
+    if state.run.outcome and (reason == ALREADY_ENDED or current_run.is_other_execution(state.run)):
+        return None
+    return runs.request_stop(session, state.run.id, reason)
+
+
+def _close(session: Session, outcome: Outcome) -> tuple[Outcome, RunRow | None]:
+    """Record the current run's outcome. Return the workflow's outcome, and the run's row if it has one."""
     if (state := run_state.lock_if_recorded(session, current_run.run_id())) is None:
         return outcome, None
     if current_run.is_other_execution(run := state.run):
         runs.record_outcome(session, run.id, ALREADY_ENDED)
-        return ALREADY_ENDED, state
-    return runs.record_outcome(session, run.id, CUT_OFF if state.has_ended else outcome).outcome or outcome, state
+        return ALREADY_ENDED, run
+    return runs.record_outcome(session, run.id, CUT_OFF if state.has_ended else outcome).outcome or outcome, run
 
 
 def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire.Plan | Outcome | None:
@@ -141,12 +162,12 @@ def _open(session: Session, opening: wire.OpenRequest, searchable: bool) -> wire
         return Outcome.failed(
             "run_id_conflict", "Two tenants started a run with this id at the same time. Use another id."
         )
-    if run.queued and run.outcome is None and conversations.take_over(session, run):
-        state.tree.created_at = now()  # Time spent queued does not count toward `max_duration`.
     if run.execution_id in (None, opening.continues):
         run.execution_id = activity.info().workflow_run_id
-    if current_run.is_other_execution(run):
-        return ALREADY_ENDED
+    fence.admit(session)  # Only now can the fence apply, because the execution has just taken the run over.
+    wakeups.take_for_run(session, run.id)
+    if run.queued and run.outcome is None and conversations.take_over(session, run):
+        state.tree.created_at = now()  # Time spent queued does not count toward `max_duration`.
     runs.mark_started(session, run, opening.started_at)
     inherited = carry_over.background_tasks(session, state) if opening.continues is None else []
     return state.stop_reason or wire.Plan(
@@ -201,10 +222,11 @@ def _as_restart(session: Session, task: carry_over.InheritedTask, new_run: RunRo
 
 
 def _refresh(session: Session, request: wire.RefreshRequest) -> wire.Refreshed:
-    state = current_run.read(session)
+    state = current_run.lock(session)
+    wakeups.take_for_run(session, state.run.id)
     if outcome := state.stop_reason or (
         DEADLINE_PASSED if request.passed and request.passed == state.deadline else None
     ):
         raise stop_run_failure(outcome)
-    closed = approvals.closed_for_workflow(session, state.run.id, request.open_calls)
+    closed = approvals.closed_among(session, state.run.id, request.open_calls)
     return wire.Refreshed(deadline=state.deadline, closed_approvals=closed)

@@ -3,10 +3,10 @@
 from sqlmodel import Session
 from temporalio import activity
 
-from retinue_activities.runtime.failures import stop_run_failure
-from retinue_registry.records.runs import ALREADY_ENDED
+from retinue_registry.common.names import CHILD_ID_SEPARATOR
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import run_state
+from retinue_registry.store.tree.fencing import OtherExecution
 
 
 def run_id() -> str:
@@ -16,14 +16,21 @@ def run_id() -> str:
     return workflow_id
 
 
+def root_id() -> str:
+    """Return the id of the root of the current activity's tree, with which every run's id in the tree begins."""
+    return run_id().partition(CHILD_ID_SEPARATOR)[0]
+
+
 def read(session: Session) -> run_state.RunState:
-    """Return the current run's state. Fail the activity if another workflow execution owns the run."""
-    return _require_ownership(run_state.read(session, run_id()))
+    """Return the current run's state. Raise `OtherExecution` if another workflow execution owns the run."""
+    if is_other_execution((state := run_state.read(session, run_id())).run):
+        raise OtherExecution
+    return state
 
 
 def lock(session: Session) -> run_state.RunState:
-    """Lock the current run's tree and return the run's state. Fail the activity if another execution owns the run."""
-    return _require_ownership(run_state.lock(session, run_id()))
+    """Return the current run's state inside a fenced write, which has locked the run's tree."""
+    return run_state.lock(session, run_id())
 
 
 def is_other_execution(run: RunRow) -> bool:
@@ -32,9 +39,3 @@ def is_other_execution(run: RunRow) -> bool:
     That happens when a workflow is reset, reuses an old run's id, or has continued as new.
     """
     return run.execution_id not in (None, activity.info().workflow_run_id)
-
-
-def _require_ownership(state: run_state.RunState) -> run_state.RunState:
-    if is_other_execution(state.run):
-        raise stop_run_failure(ALREADY_ENDED)
-    return state

@@ -15,6 +15,8 @@ from retinue_registry.records.runs import Outcome
 
 T = TypeVar("T")
 
+_OUTAGE_PAUSE_SECONDS = 1
+
 
 def stop_run_failure(outcome: Outcome) -> ApplicationError:
     """Return the activity failure that makes the workflow stop its run with this outcome."""
@@ -54,4 +56,4 @@ async def retry_through_outages(write: Callable[[], Awaitable[T]]) -> T:
             return await write()
         except DatabaseUnavailable as error:
             logger.warning("%s Trying again.", error)
-            await asyncio.sleep(1)
+            await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)

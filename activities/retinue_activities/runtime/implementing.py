@@ -1,4 +1,4 @@
-"""The wrapper around every activity: it converts JSON, sends heartbeats, limits each tree, and translates errors."""
+"""The wrapper around every activity: it converts JSON and errors, sets up the fence, and sends heartbeats."""
 
 import asyncio
 import random
@@ -9,17 +9,17 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import leave_unanswered, retryable, stop_run_failure
 from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.other_workers import NeedsOtherWorker
-from retinue_activities.wire import HEARTBEAT_INTERVAL, ActivitySpec, Argument, Result, plain
+from retinue_activities.wire import HEARTBEAT_INTERVAL, POSITION, SUPERSEDED, ActivitySpec, Argument, Result, plain
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
 from retinue_registry.common.limits import CALLS_PER_TURN
-from retinue_registry.common.names import CHILD_ID_SEPARATOR
-from retinue_registry.records.runs import Outcome
-from retinue_registry.store.sql.database import queueing_writes
+from retinue_registry.records.runs import ALREADY_ENDED, Outcome
+from retinue_registry.store.tree.fencing import Lane, OtherExecution, Superseded
 
 Owner = TypeVar("Owner")
 
@@ -31,17 +31,25 @@ _slots_in_use = Counter[str]()
 
 def implements(
     spec: ActivitySpec[Argument, Result],
+    lane_of: Callable[[Argument], Lane] = lambda _: "bookkeeping",
 ) -> Callable[[Callable[[Owner, Argument], Awaitable[Result]]], Callable[[Owner, Argument], Awaitable[Result]]]:
     """Return a decorator that makes a method the Temporal activity that `spec` describes.
 
+    `lane_of` returns the lane in which the activity's attempts are fenced, given the activity's argument.
     A `RetinueError` in the method fails the run, except that a database outage makes Temporal retry the activity.
     """
 
     def define(method: Callable[[Owner, Argument], Awaitable[Result]]) -> Any:
         async def run(self: Owner, argument: Any) -> Any:
-            tree = current_run.run_id().partition(CHILD_ID_SEPARATOR)[0]
-            with _as_activity_failures(), queueing_writes(tree), _holding_a_slot(tree):
-                return plain(await method(self, spec.argument.model_validate(argument)))
+            request = spec.argument.model_validate(argument)
+            # An activity that a workflow scheduled before there were positions is older than any that has one.
+            attempting = fence.attempting(lane_of(request), argument.get(POSITION, (0, 0)))
+            with _as_activity_failures(), attempting, _holding_a_slot(current_run.root_id()):
+                try:
+                    return plain(await method(self, request))
+                except OtherExecution:
+                    await fence.refuse_if_continued()
+                    raise stop_run_failure(ALREADY_ENDED) from None
 
         return activity.defn(name=spec.name)(run)
 
@@ -60,6 +68,11 @@ def _as_activity_failures() -> Iterator[None]:
         if details.worker_shutdown or activity.info().is_local:
             raise retryable("worker_shutdown", "The worker stopped before the activity had finished.") from None
         leave_unanswered()  # Temporal has given the activity to another worker, or has ended its workflow.
+    except Superseded:
+        message = "A newer attempt of this activity has begun."
+        raise ApplicationError(
+            message, type=SUPERSEDED, non_retryable=True, category=ApplicationErrorCategory.BENIGN
+        ) from None
     except NeedsOtherWorker as error:
         raise error.as_failure() from None
     except DatabaseUnavailable as error:

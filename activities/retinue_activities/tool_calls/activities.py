@@ -3,26 +3,25 @@
 import asyncio
 from typing import Any
 
-from temporalio import activity
-
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
-from retinue_activities.runtime import current_run, user_code
+from retinue_activities.runtime import user_code
 from retinue_activities.runtime.implementing import implements
 from retinue_activities.tool_calls import remote
 from retinue_activities.tool_calls.execution import execute, record_if_retryable
-from retinue_activities.tool_calls.recording import record
+from retinue_activities.tool_calls.recording import TurnStarter, record
 from retinue_activities.tool_calls.screening import Cleared, Screening
 from retinue_activities.tools.remote import RemoteTool
-from retinue_activities.upkeep.executions import Executions
+from retinue_registry.store.tree.fencing import CallLane
 
 
 class ToolActivities:
-    def __init__(self, installation: Installation) -> None:
+    def __init__(self, installation: Installation, start_turn: TurnStarter) -> None:
         self.deps: Any = None
+        self._start_turn = start_turn
         self._installation = installation
 
-    @implements(wire.CALL_TOOL)
+    @implements(wire.CALL_TOOL, lambda call: CallLane(call.key))
     async def call_tool(self, call: wire.ToolCall) -> wire.ToolReply:
         """Check a tool call, run the tool, and store the result.
 
@@ -32,8 +31,6 @@ class ToolActivities:
         screening = Screening(self._installation, call, self.deps)
         with self._installation.other_workers.trying_others():
             verdict = await screening.run()
-        if isinstance(verdict, wire.PendingApproval) and any(run.parks for run in screening.state.call_stack):
-            await Executions(activity.client(), self._installation.database).wake_callers(current_run.run_id())
         if isinstance(verdict, wire.CallResult | wire.PendingApproval):
             return wire.ToolReply(state=verdict)
 
@@ -46,7 +43,7 @@ class ToolActivities:
 
         asked, database = screening.approval is not None, self._installation.database
         result = await record(
-            database, call, outcome, asked=asked, edited_args=screening.edited_args, has_claim=screening.has_claim
+            database, call, outcome, asked=asked, edited_args=screening.edited_args, start_turn=self._start_turn
         )
         return wire.ToolReply(state=result)
 
@@ -61,5 +58,7 @@ class ToolActivities:
             return wire.RemoteRecorded()
         database = self._installation.database
         return wire.RemoteRecorded(
-            result=await record(database, call, outcome, asked=start.asked, edited_args=start.edited_args)
+            result=await record(
+                database, call, outcome, asked=start.asked, edited_args=start.edited_args, start_turn=self._start_turn
+            )
         )

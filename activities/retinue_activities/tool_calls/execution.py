@@ -1,20 +1,21 @@
 """The second stage of a tool call, which runs the tool's body under the tool's timeout and the run's deadline."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
 from retinue_activities.app.installation import Installation
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import retryable
-from retinue_activities.runtime.log import logger, logging_failure
+from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.supervision import ActivitySupervisor, TimedOut
 from retinue_activities.tool_calls import outcomes
 from retinue_activities.tool_calls.screening import Cleared
 from retinue_activities.tools.context import NotStarted, OutcomeUnknown, ToolError, UnreadableResult
 from retinue_activities.tools.results import Rendered
 from retinue_registry.common.durations import format_duration
+from retinue_registry.common.errors import DatabaseUnavailable
 from retinue_registry.store.runs import tool_calls
 from retinue_registry.store.runs.tool_calls import ToolOutcome
 
@@ -45,8 +46,8 @@ async def record_if_retryable(
     """
     if isinstance(outcome, Rendered) or outcome.failure not in _RETRIED:
         return False
-    with logging_failure("Recording a tool's retry"):
-        await installation.database.write(tool_calls.note_retry, current_run.run_id(), tool, attempt, outcome)
+    with suppress(DatabaseUnavailable):  # The event is only for the log, so an outage must not delay the retry.
+        await fence.write(installation.database, tool_calls.note_retry, current_run.run_id(), tool, attempt, outcome)
     return True
 
 

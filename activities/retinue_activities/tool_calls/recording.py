@@ -1,14 +1,14 @@
 """The third stage of a tool call, which stores the call's outcome as the text that the model reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sqlmodel import Session
 
 from retinue_activities import wire
 from retinue_activities.approvals import requesting
-from retinue_activities.runtime import current_run
+from retinue_activities.runtime import current_run, fence
 from retinue_activities.runtime.failures import retry_through_outages, stop_run_failure
-from retinue_activities.runtime.overtaken import give_way_if_overtaken
 from retinue_activities.tool_calls import outcomes
 from retinue_activities.tools.results import Rendered
 from retinue_registry.common import limits
@@ -21,6 +21,9 @@ from retinue_registry.store.runs.tool_calls import ToolOutcome
 from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import ToolCallRow
 
+TurnStarter = Callable[[Session, wire.TurnRequest], None]
+"""Starts a model's turn inside the transaction that comes before the turn, which saves the turn a commit."""
+
 
 async def record(
     database: Database,
@@ -29,12 +32,12 @@ async def record(
     *,
     asked: bool,
     edited_args: dict[str, Any] | None,
-    has_claim: bool = True,
+    start_turn: TurnStarter,
 ) -> wire.CallResult:
     """Store a tool call's outcome and any files that it returned, and return the result for the workflow.
 
-    `asked` says that the call had an approval, and `edited_args` holds the arguments if a person changed them. An
-    attempt without a claim on the tool's body (`has_claim=False`) fails if another attempt has taken the call. If the
+    `asked` says that the call had an approval, and `edited_args` holds the arguments if a person changed them. If the
+    call is the only one of its turn, the same transaction starts the next turn with `start_turn`. If the
     run has ended, the outcome is dropped, and the activity fails in a way that stops the workflow.
     """
     outcome = _within_limit(call.name, result) if isinstance(result, Rendered) else result
@@ -44,11 +47,12 @@ async def record(
         outcome = requesting.mention_edit(edited_args, outcome)
 
     def finish(session: Session) -> ToolCallRow | Outcome:
-        if not has_claim:
-            give_way_if_overtaken(session, call.key)
-        return tool_calls.finish(session, current_run.run_id(), call.key, call.name, outcome, asked)
+        row = tool_calls.finish(session, current_run.run_id(), call.key, call.name, outcome, asked)
+        if call.next_turn and isinstance(row, ToolCallRow):
+            start_turn(session, wire.TurnRequest(turn=call.next_turn, results=[recorded_result(row)]))
+        return row
 
-    row = await retry_through_outages(lambda: database.write(finish))
+    row = await retry_through_outages(lambda: fence.write(database, finish))
     if isinstance(row, Outcome):
         raise stop_run_failure(row)
     return recorded_result(row)

@@ -11,7 +11,7 @@ from typing import Any
 from sqlmodel import Session
 
 from retinue_activities import wire
-from retinue_activities.runtime import current_run, user_code
+from retinue_activities.runtime import current_run, fence, user_code
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.tools.tool import Tool
 from retinue_registry.common import json_values
@@ -72,7 +72,7 @@ class Replay:
         if self.tool.read_only and not self.tool.may_need_approval:
             return None
         divergence = await self.database.read(self._divergence)
-        await self.database.write(runs.request_stop, run.root_id, divergence, wake=True)
+        await fence.write(self.database, runs.request_stop, run.root_id, divergence, wake=True)
         raise stop_run_failure(divergence)
 
     @cached_property
@@ -90,9 +90,8 @@ class Replay:
         while (found := await read(recorded_calls.taken_by, tree, key, **self._tool_filter)) is None:
             caller = self.state.path_of(self.call.step_key) if self.call.step_key else caller_of(self.state)
             if not (equal := await self._equal_calls(caller=caller) or await self._equal_calls()):
-                # Another attempt at this call may have taken the last equal call in the meantime.
-                return await read(recorded_calls.taken_by, tree, key, **self._tool_filter)
-            await self.database.write(self._take, equal)
+                return None
+            await fence.write(self.database, self._take, equal)
         return found
 
     async def _equal_calls(self, **filters: str) -> list[int]:

@@ -21,7 +21,7 @@ from sqlmodel import Session
 from retinue_activities import wire
 from retinue_activities.app.installation import Installation
 from retinue_activities.approvals import requesting
-from retinue_activities.runtime import current_run, user_code
+from retinue_activities.runtime import current_run, fence, user_code
 from retinue_activities.runtime.failures import stop_run_failure
 from retinue_activities.runtime.log import logger
 from retinue_activities.runtime.supervision import ActivitySupervisor, TimedOut
@@ -129,11 +129,6 @@ class Screening:
         return Cleared(self._call.key, tool, args, self._context(), self.state, await self._claim(tool))
 
     @property
-    def has_claim(self) -> bool:
-        """Return whether this attempt holds the claim that allows the tool's body to start."""
-        return self._attempt is not None
-
-    @property
     def _request_id(self) -> str:
         """Return an id for the workflow's request to start the tool. Retries of this activity get the same id."""
         return f"{self.state.run.execution_id} {self._call.remote_starts}"
@@ -150,10 +145,9 @@ class Screening:
         screening should continue. A plain call also takes its claim in this transaction.
         """
         call, plain_tool = self._call, self._plain_tool()
-        writes = call.overdue or plain_tool is not None
 
         def check(session: Session) -> wire.CallResult | ToolOutcome | Outcome | None:
-            state = self.state = current_run.lock(session) if writes else current_run.read(session)
+            state = self.state = current_run.lock(session)
             if call.overdue:
                 approvals.close_overdue(session, state, call.key)
             row = tool_calls.find(session, call.key)
@@ -174,7 +168,7 @@ class Screening:
                 self._attempt = self._take_claim(session, plain_tool)
             return None
 
-        return await (self._database.write if writes else self._database.read)(check)
+        return await fence.write(self._database, check)
 
     def _plain_tool(self) -> Tool | None:
         """Return the call's tool if only the database checks could still refuse the call, and otherwise `None`.
@@ -267,7 +261,7 @@ class Screening:
 
         Raises `_Refused` if the body may not start again.
         """
-        self._attempt = self._attempt or await self._database.write(self._take_claim, tool)
+        self._attempt = self._attempt or await fence.write(self._database, self._take_claim, tool)
         if self._attempt is None:
             raise _Refused(outcomes.interrupted(tool.name))
         return self._attempt

@@ -1,7 +1,6 @@
 """Keeps a run's workflow and its database row consistent. For a live run, Temporal is the source of truth."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,11 +12,10 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from retinue_activities import temporal_ui, wire
 from retinue_activities.closed_workflows import OPEN_STATUSES, outcome_of_status
-from retinue_activities.runtime.log import logging_failure
 from retinue_registry.definitions.budget import Budget
 from retinue_registry.definitions.references import CallableAgentReference
 from retinue_registry.records.runs import Outcome, RunStatus
-from retinue_registry.store.runs import conversations, runs, sweeps
+from retinue_registry.store.runs import runs
 from retinue_registry.store.sql.database import Database
 from retinue_registry.store.sql.tables import RunRow
 from retinue_registry.store.tree import run_state
@@ -75,32 +73,6 @@ class Executions:
     async def is_open(self, workflow_id: str) -> bool:
         return await self._status(workflow_id) in OPEN_STATUSES
 
-    async def has_continued(self, workflow_id: str, execution_id: str | None) -> bool:
-        """Return whether this execution of the workflow has closed by continuing as new."""
-        return await self._status(workflow_id, execution_id) is WorkflowExecutionStatus.CONTINUED_AS_NEW
-
-    async def wake(self, run: RunRow) -> None:
-        """Signal a run's workflow to re-read the database, and clear the run's request for a wake.
-
-        If the run has ended, signal the next run of its conversation instead.
-        """
-        if run.ended_at is None:
-            await self.signal(run.id)
-        elif run.conversation and (next_id := await self.database.read(conversations.current_run_id, run)):
-            await self.signal(next_id)
-        await self.database.write(sweeps.mark_woken, run)
-
-    async def wake_requested(self, candidates: Iterable[RunRow]) -> None:
-        """Wake each of these runs whose row asks for a wake. The sweeper would do the same, but seconds later."""
-        for run in candidates:
-            if run.wake_requested_at:
-                with logging_failure("Waking a run"):
-                    await self.wake(run)
-
-    async def wake_callers(self, run_id: str) -> None:
-        """Wake each run above this run whose row asks for a wake."""
-        await self.wake_requested((await self.database.read(run_state.read, run_id)).ancestors)
-
     async def cancel_flagged(self, run: RunRow) -> None:
         """Cancel the workflows under a run that is flagged to stop. If the run is cancelled, cancel its own too."""
         await self.cancel_descendants(run)
@@ -122,7 +94,7 @@ class Executions:
     async def reconcile(self, run_id: str) -> None:
         """Compare an open run's row with its workflow, and do whatever a crash or a terminated workflow left undone.
 
-        That can be to start, cancel or signal the workflow, or to record the run's outcome.
+        That can be to start or cancel the workflow, or to record the run's outcome.
         """
         status = await self._status(run_id)
         state = await self.database.read(run_state.read, run_id)
@@ -134,8 +106,6 @@ class Executions:
                 await self.cancel_flagged(run)
             elif any(ancestor.stop for ancestor in state.ancestors):
                 await self._cancel(run_id)
-            elif run.queued and run_id == await self.database.read(conversations.current_run_id, run):
-                await self.signal(run_id)
         elif status is not None:
             await self._record_outcome(run_id, outcome_of_status(status, was_opened=run.started_at is not None))
         elif run.started_at is None and not state.ancestors:
@@ -150,9 +120,9 @@ class Executions:
         if run.stop:
             await self.cancel_descendants(run)
 
-    async def _status(self, run_id: str, execution_id: str | None = None) -> WorkflowExecutionStatus | None:
+    async def _status(self, run_id: str) -> WorkflowExecutionStatus | None:
         """Return the status of a run's workflow, or `None` if Temporal has no such workflow."""
-        handle = self.client.get_workflow_handle(run_id, run_id=execution_id)
+        handle = self.client.get_workflow_handle(run_id)
         try:
             return (await handle.describe(rpc_timeout=RPC_TIMEOUT)).status
         except RPCError as error:

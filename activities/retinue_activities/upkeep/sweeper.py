@@ -6,9 +6,10 @@ number of open runs.
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import compress
 
 from sqlmodel import Session
 
@@ -20,11 +21,12 @@ from retinue_registry.common.system import now
 from retinue_registry.store import evals
 from retinue_registry.store.content import files
 from retinue_registry.store.runs import sweeps
-from retinue_registry.store.tree import sent_events, views
+from retinue_registry.store.tree import sent_events, wakeups
 from retinue_registry.store.usage import alerts, charges
 
 _INTERVAL = timedelta(seconds=2)
 _BATCH = 10
+_WAKEUPS_PAGE = 50
 _VISIBILITY_LAG = timedelta(seconds=30)
 _VISIBILITY_PAGE = 200
 
@@ -48,11 +50,10 @@ class Sweeper:
         self._database = executions.database
         self._task_queue = task_queue
         self._closed_since = now() - timedelta(days=1)
-        self._to_wake = _Rotation(sweeps.to_wake)
-        self._with_events = _Rotation(sent_events.flagged_runs)
+        self._newest_wakeup = 0
         self._unstarted = _Rotation(_unstarted_roots)
         self._open = _Rotation(sweeps.open_runs)
-        self._repairs: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._repairs: dict[str, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         try:
@@ -76,7 +77,7 @@ class Sweeper:
     async def sum_up_usage(self) -> None:
         """Add new charges to the usage totals.
 
-        Stop after one interval, so that a large backlog, as after an upgrade, does not delay the repairs.
+        Start no new batch after two seconds, so that a large backlog does not delay the sweeper's other jobs.
         """
         with logging_failure("Summing up usage"):
             stop_at, has_more = now() + _INTERVAL, await self._database.read(charges.any_left)
@@ -84,15 +85,28 @@ class Sweeper:
                 has_more = await self._database.write(alerts.sum_up)
 
     async def _wake(self) -> None:
-        """Signal the runs that have a pending wake-up or an undelivered event."""
+        """Signal again for each wake-up that is still waiting since the last sweep, in case its sender has died."""
 
-        async def wake(run_id: str) -> None:
-            await self._executions.wake(await self._database.read(views.require, run_id))
+        async def signal(run_id: str) -> bool:
+            with logging_failure(f"Waking the run {run_id!r}"):
+                await self._executions.signal(run_id)
+                return True
+            return False
 
-        for action, rotation in [(wake, self._to_wake), (self._executions.signal, self._with_events)]:
-            await self._repair(action, await self._next(rotation))
-            while rotation.last_id:
-                await self._repair(action, await self._next(rotation))
+        up_to, self._newest_wakeup = self._newest_wakeup, await self._database.read(wakeups.newest_id)
+        after = 0
+        while up_to and (
+            page := await self._database.read(wakeups.to_repeat, self._task_queue, after, up_to, _WAKEUPS_PAGE)
+        ):
+            run_ids = list(set(page.values()))
+            sent = await asyncio.gather(*map(signal, run_ids))
+            signalled = set(compress(run_ids, sent))
+            if not signalled:  # Temporal seems to be down.
+                return
+            await self._database.write(
+                wakeups.mark_repeated, [id for id, run_id in page.items() if run_id in signalled]
+            )
+            after = max(page)
 
     async def _remove_expired(self) -> None:
         if file_ids := await self._database.read(files.expired, now()):
@@ -101,7 +115,7 @@ class Sweeper:
             await self._database.write(sent_events.remove, event_ids)
 
     async def _start_unstarted(self) -> None:
-        await self._repair(self._executions.reconcile, await self._next(self._unstarted))
+        await self._reconcile(await self._next(self._unstarted))
 
     async def _finish_closed(self) -> None:
         """Record the outcome of open runs whose workflows were recently terminated or timed out."""
@@ -114,12 +128,12 @@ class Sweeper:
         while listing.current_page is None or listing.next_page_token:
             await listing.fetch_next_page()
             if closed := [found.id for found in listing.current_page or []]:
-                await self._repair(self._executions.reconcile, await self._database.read(sweeps.still_open, closed))
+                await self._reconcile(await self._database.read(sweeps.still_open, closed))
         self._closed_since = asked_at - _VISIBILITY_LAG
 
     async def _check_open(self) -> None:
         """Compare the next batch of open runs with Temporal. This slowly catches whatever the other sweeps miss."""
-        await self._repair(self._executions.reconcile, await self._next(self._open))
+        await self._reconcile(await self._next(self._open))
 
     async def _restart_evals(self) -> None:
         """Start a workflow for each open eval that has none, because its client died or its workflow was terminated."""
@@ -130,20 +144,20 @@ class Sweeper:
     async def _next(self, rotation: _Rotation) -> list[str]:
         return await self._database.read(rotation.next_batch, self._task_queue)
 
-    async def _repair(self, action: Callable[[str], Awaitable[None]], run_ids: list[str]) -> None:
-        """Apply `action` to the runs concurrently, and wait for at most one interval.
+    async def _reconcile(self, run_ids: list[str]) -> None:
+        """Compare the runs with their workflows concurrently, and wait for at most one interval.
 
-        A slow action, such as one whose tree is locked, continues in the background and is not started twice.
+        A slow repair, such as one whose tree is locked, continues in the background and is not started twice.
         """
 
         async def repair(run_id: str) -> None:
             try:
                 with logging_failure(f"Repairing the run {run_id!r}"):
-                    await action(run_id)
+                    await self._executions.reconcile(run_id)
             finally:
-                del self._repairs[action.__name__, run_id]
+                del self._repairs[run_id]
 
-        new = {key: detach(repair(key[1])) for one in run_ids if (key := (action.__name__, one)) not in self._repairs}
+        new = {run_id: detach(repair(run_id)) for run_id in run_ids if run_id not in self._repairs}
         self._repairs |= new
         if new:
             await asyncio.wait(new.values(), timeout=_INTERVAL.total_seconds())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
@@ -317,3 +317,24 @@ class Event(Record):
     def details(self) -> dict[str, Any]:
         """The extra fields that this kind of event has."""
         return self.model_extra or {}
+
+
+class AttemptToken(NamedTuple):
+    """Identifies one attempt of an activity, and places it among the other attempts of the same workflow execution."""
+
+    execution: str
+    order: tuple[int, ...]
+    """The length of the history when the workflow started the activity, the activity's number, and the attempt."""
+    nonce: str
+    """Tells apart two attempts with the same order, as when two workers replay the same local activity."""
+
+    def may_follow(self, newest: "AttemptToken | None") -> bool:
+        """Return whether this attempt may write in a lane whose newest token is `newest`.
+
+        Of two attempts with the same order, the one that wrote first keeps the lane.
+        """
+        return newest in (None, self) or (newest is not None and self._is_newer_than(newest))
+
+    def _is_newer_than(self, other: "AttemptToken") -> bool:
+        # Only the run's current execution gets this far, so a token of any other execution is older.
+        return self.execution != other.execution or self.order > other.order

@@ -1,12 +1,13 @@
 """Creating, deciding and closing approvals. Each change holds the tree's lock, so the first of two changes wins."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import bindparam
+from sqlalchemy import Text, bindparam, type_coerce
 from sqlmodel import Session, col, select
 
 from retinue_registry.common import json_values
@@ -18,7 +19,7 @@ from retinue_registry.records.runs import Outcome
 from retinue_registry.store.approvals import audit, expiry, inbox, rules
 from retinue_registry.store.sql import digests, observations
 from retinue_registry.store.sql.tables import ApprovalRow, RuleRow, RunRow
-from retinue_registry.store.tree import carry_over, events, hook_outbox, pauses, run_state
+from retinue_registry.store.tree import carry_over, events, hook_outbox, pauses, run_state, wakeups
 
 _BY_CALL = select(ApprovalRow).where(ApprovalRow.call_key == bindparam("key"))
 
@@ -117,9 +118,6 @@ def approval_refused_outcome(run: RunRow, tool: str) -> Outcome:
 def supersede(session: Session, run_id: str, call_key: str, approval_id: str) -> None:
     """Detach a decided approval from its call, so that the call can ask again. The approval stays in the history."""
     run, row = run_state.lock(session, run_id).run, session.get_one(ApprovalRow, approval_id)
-    if row.call_key != call_key:  # Another attempt has already detached the approval.
-        return
-    # Leave the row unacknowledged. Its call key changes, so a waiting workflow has no other way to find it.
     observations.add(session, observations.ApprovalAcknowledged(run, row))
     row.call_key = f"{call_key} {row.id}"
     if row.decision and row.decision.args is not None:
@@ -154,7 +152,7 @@ def decide(session: Session, approval_id: str, decision: Decision, actor: Actor)
         raise RetinueError("approval_closed", f"The run '{row.run_id}' has stopped, so nothing is left to decide.")
     row.decision, row.decided_by = decision, actor.name
     _close(session, state, row, ApprovalStatus.APPROVED if decision.approved else ApprovalStatus.REJECTED)
-    state.run.wake_requested_at = now()
+    wakeups.request(session, state.run)
     if decision.remember:
         rules.add(session, state.run.name, row, decision, actor)
 
@@ -184,22 +182,33 @@ def close_overdue(session: Session, state: run_state.RunState, call_key: str) ->
         _close(session, state, row, expiry.status_of(row, timer_fired=True))
 
 
-def expire_now(session: Session, approval_id: str) -> RunRow:
-    """Expire an approval early, for the test kit. Return the run whose workflow must be woken."""
+def expire_now(session: Session, approval_id: str) -> None:
+    """Expire an approval early, for the test kit."""
     row = inbox.require(session, approval_id)
     state = run_state.lock(session, row.run_id)
     if row.status == ApprovalStatus.PENDING:
-        row.expires_at = state.run.wake_requested_at = now()
+        row.expires_at = now()
+        wakeups.request(session, state.run)
         _close(session, state, row, ApprovalStatus.EXPIRED)
-    return state.run
 
 
-def withdraw_under(session: Session, run: RunRow) -> None:
-    """Withdraw the pending approvals of a stopping run and of all runs under it."""
+def withdraw_under(session: Session, stopping: run_state.RunState) -> None:
+    """Withdraw the pending approvals of a stopping run and of all runs under it, with a fixed number of statements."""
+    if not (run := stopping.run).pending_approvals:
+        return
+    # LIKE ignores case on SQLite, so the text search only narrows the rows down.
+    names_run = type_coerce(col(RunRow.ancestor_ids), Text).contains(json.dumps(run.id), autoescape=True)
+    is_waiting: list[Any] = [
+        RunRow.root_id == run.root_id,
+        RunRow.pending_approvals > 0,
+        names_run | (col(RunRow.id) == run.id),
+    ]
+    waiting = {one.id: one for one in [*stopping.call_stack, *session.exec(select(RunRow).where(*is_waiting))]}
     pending = select(ApprovalRow).where(ApprovalRow.root_id == run.root_id, col(ApprovalRow.decided_at).is_(None))
-    for row in session.exec(pending).all() if run.pending_approvals else []:
-        state = run_state.read(session, row.run_id)
-        if any(link.id == run.id for link in state.call_stack):
+    for row in session.exec(pending.where(col(ApprovalRow.run_id).in_(select(RunRow.id).where(*is_waiting)))).all():
+        asker = waiting[row.run_id]
+        if run.id in (asker.id, *asker.ancestor_ids):
+            state = run_state.RunState(asker, stopping.tree, [waiting[above] for above in asker.ancestor_ids])
             expired = expiry.status_of(row) is ApprovalStatus.EXPIRED
             _close(session, state, row, ApprovalStatus.EXPIRED if expired else ApprovalStatus.WITHDRAWN)
 
@@ -212,23 +221,15 @@ def pending_at_cutoff(session: Session, run: RunRow) -> ApprovalRow | None:
     return session.exec(query).first()
 
 
-def closed_for_workflow(session: Session, run_id: str, open_calls: Sequence[str]) -> list[str]:
-    """Return the ids of the closed approvals that the run's workflow may still be waiting for.
-
-    An open call's approval is included even if it is acknowledged, because an activity attempt that had timed out may
-    have acknowledged it without the workflow's knowledge.
-    """
+def closed_among(session: Session, run_id: str, call_keys: Sequence[str]) -> list[str]:
+    """Return the ids of the approvals that the run requested for these calls, and that are no longer pending."""
     closed = select(ApprovalRow.id).where(ApprovalRow.run_id == run_id, col(ApprovalRow.decided_at).is_not(None))
-    found = set(session.exec(closed.filter_by(acknowledged=False, parked_step=None)))
-    if open_calls:
-        found.update(session.exec(closed.where(col(ApprovalRow.call_key).in_(open_calls))))
-    return sorted(found)
+    return sorted(session.exec(closed.where(col(ApprovalRow.call_key).in_(call_keys)))) if call_keys else []
 
 
 def acknowledge(session: Session, run: RunRow, call_key: str) -> None:
-    """Record that the run has acted on the decision, expiry or withdrawal of a call's approval."""
-    if (row := find(session, run.id, call_key)) and not row.acknowledged:
-        row.acknowledged = True
+    """Report to telemetry that the run has acted on the decision, expiry or withdrawal of a call's approval."""
+    if row := find(session, run.id, call_key):
         observations.add(session, observations.ApprovalAcknowledged(run, row))
 
 

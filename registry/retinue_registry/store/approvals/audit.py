@@ -8,6 +8,7 @@ from typing import Any
 from sqlmodel import Session, col, select
 
 from retinue_registry.records.approvals import AuditEntry
+from retinue_registry.store.sql import inserts
 from retinue_registry.store.sql.tables import AuditRow
 
 RETINUE = "retinue"
@@ -24,7 +25,7 @@ def add(
     **details: Any,
 ) -> None:
     subject: dict[str, Any] = {"tenant": tenant, "approval_id": approval_id, "rule_id": rule_id}
-    session.add(AuditRow(action=action, actor=actor, details=details, **subject))
+    inserts.append(session, AuditRow, action=action, actor=actor, details=details, **subject)
 
 
 def newest(session: Session, approval_id: str | None, before: int | None, limit: int) -> list[AuditEntry]:

@@ -15,7 +15,7 @@ from retinue_registry.records.trials import RecordedAnswer, RecordedCall, Record
 from retinue_registry.store.content import texts
 from retinue_registry.store.sql import inserts
 from retinue_registry.store.sql.batches import batches
-from retinue_registry.store.sql.tables import RecordedCallRow, ToolCallRow, TreeRow
+from retinue_registry.store.sql.tables import CALL_HAS_BEGUN, RecordedCallRow, ToolCallRow, TreeRow
 
 PAGE = 100
 
@@ -82,7 +82,7 @@ def release(session: Session, tree: TreeRow, run_id: str) -> None:
 
 def release_unanswered(session: Session, tree: TreeRow) -> None:
     """Free the recorded calls that were taken by tool calls which stopped before they stored a result."""
-    is_answered = exists().where(col(ToolCallRow.key) == RecordedCallRow.taken_by)
+    is_answered = exists().where(col(ToolCallRow.key) == RecordedCallRow.taken_by, CALL_HAS_BEGUN)
     is_taken = col(RecordedCallRow.taken_by) != ""
     session.connection().execute(
         update(RecordedCallRow).where(*_conditions(tree), is_taken, ~is_answered).values(taken_by="")

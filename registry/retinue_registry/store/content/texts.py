@@ -35,7 +35,7 @@ class Unsaved:
 
     def save(self, session: Session) -> None:
         for ref, text in self._long.items():
-            inserts.insert_if_absent(session, TextRow, ref=ref, root_id=self._root_id, text=text)
+            inserts.ensure(session, TextRow, ref=ref, root_id=self._root_id, text=text)
 
 
 def put(session: Session, root_id: str, text: str) -> Text:

@@ -7,9 +7,9 @@ from sqlmodel import Session, col, select
 
 from retinue_registry.common.errors import RetinueError
 from retinue_registry.common.names import CHILD_ID_SEPARATOR
-from retinue_registry.common.system import now
 from retinue_registry.store.sql import inserts, scopes
 from retinue_registry.store.sql.tables import ConversationRow, RunRow
+from retinue_registry.store.tree import wakeups
 
 
 def lineage_of(tenant: str | None, conversation_id: str) -> str:
@@ -58,14 +58,8 @@ def leave(session: Session, run: RunRow) -> None:
         return
     if run.input_sent:
         conversation.head = run.head
-    if _first_open(session, run):
-        # The request goes on the ended run's row, because the next run's row may not be locked after the conversation.
-        run.wake_requested_at = now()
-
-
-def current_run_id(session: Session, run: RunRow) -> str | None:
-    """Return the id of the earliest open run in this run's conversation, or `None` if all of them have ended."""
-    return first.id if (first := _first_open(session, run)) else None
+    if (following := _first_open(session, run)) and following.queued:
+        wakeups.request(session, following)
 
 
 def is_latest(session: Session, run: RunRow) -> bool:

@@ -12,7 +12,7 @@ from retinue_registry.common.limits import RETRY_WINDOW
 from retinue_registry.common.system import now
 from retinue_registry.records.runs import RunStatus
 from retinue_registry.store.sql import digests, named_locks
-from retinue_registry.store.sql.tables import RunRow, ToolCallRow, TreeRow
+from retinue_registry.store.sql.tables import CALL_HAS_BEGUN, RunRow, ToolCallRow, TreeRow
 from retinue_registry.store.tree import run_state
 
 
@@ -46,7 +46,8 @@ def remember(session: Session, run_id: str, attempt: ClientAttempt) -> None:
 
 
 def has_called_tools(session: Session, root_id: str) -> bool:
-    return session.exec(select(ToolCallRow.root_id).where(ToolCallRow.root_id == root_id).limit(1)).first() is not None
+    begun = select(ToolCallRow.root_id).where(ToolCallRow.root_id == root_id, CALL_HAS_BEGUN)
+    return session.exec(begun.limit(1)).first() is not None
 
 
 def mark_unanswered(session: Session, run_id: str) -> None:

@@ -15,9 +15,11 @@ def put(session: Session, run: RunRow, prompt_and_tools: dict[str, Any], content
     """Store the prompt, tools and other request fields of the run's current turn, replacing any earlier values."""
     # Use a keyed digest, because the prompt can hold a user's name, which could be guessed from a plain hash.
     digest = digests.of(session, content_hash)
-    inserts.insert_if_absent(session, PromptAndToolsRow, digest=digest, offer=prompt_and_tools)
+    inserts.ensure(session, PromptAndToolsRow, digest=digest, offer=prompt_and_tools)
     key = {"run_id": run.id, "turn": run.turn}
-    if not inserts.insert_if_absent(session, RequestRow, **key, offer_digest=digest, **request):
+    if run.last_request is None:
+        inserts.append(session, RequestRow, **key, offer_digest=digest, **request)
+    elif not inserts.insert_if_absent(session, RequestRow, **key, offer_digest=digest, **request):
         earlier = session.get_one(RequestRow, key)
         replaced, earlier.offer_digest = earlier.offer_digest, digest
         earlier.sqlmodel_update(request)

@@ -26,7 +26,16 @@ from retinue_registry.store.content import files, messages, texts
 from retinue_registry.store.runs import conversations
 from retinue_registry.store.sql import digests, inserts, lookups, observations
 from retinue_registry.store.sql.tables import DefinitionCopyRow, RunRow, TreeRow
-from retinue_registry.store.tree import carry_over, events, hook_outbox, pauses, run_state, samples, sent_events
+from retinue_registry.store.tree import (
+    carry_over,
+    events,
+    hook_outbox,
+    pauses,
+    run_state,
+    samples,
+    sent_events,
+    wakeups,
+)
 from retinue_registry.store.tree.samples import TreeLabels
 from retinue_registry.store.usage import charges, enforcement
 
@@ -258,13 +267,13 @@ def mark_started(session: Session, run: RunRow, started_at: datetime) -> None:
 def request_stop(session: Session, run_id: str, reason: Outcome, wake: bool = False) -> RunRow:
     """Flag a run to stop, so that neither it nor any run under it starts more work, and withdraw their approvals.
 
-    A run that is already flagged keeps its first reason. If `wake` is true, also request a signal to its workflow.
+    A run that is already flagged keeps its first reason. If `wake` is true, also wake its workflow.
     """
-    run = run_state.lock(session, run_id).run
+    run = (state := run_state.lock(session, run_id)).run
     run.stop = run.stop or reason
     if wake and run.outcome is None:
-        run.wake_requested_at = now()
-    approvals.withdraw_under(session, run)
+        wakeups.request(session, run)
+    approvals.withdraw_under(session, state)
     return run
 
 
@@ -282,8 +291,9 @@ def record_outcome(session: Session, run_id: str, outcome: Outcome) -> RunRow:
     if run.outcome is None:
         if outcome.status is not RunStatus.COMPLETED:
             run.stop = run.stop or outcome
-            approvals.withdraw_under(session, run)
-        run.outcome, run.status, run.ended_at, run.wake_requested_at = outcome, outcome.status.value, now(), None
+            approvals.withdraw_under(session, state)
+        run.outcome, run.status, run.ended_at = outcome, outcome.status.value, now()
+        wakeups.discard(session, run.id)
         run.error_code, run.interrupted = outcome.code, carry_over.was_interrupted(state, outcome)
         if run.kind == "flow":
             pauses.set_idle(session, run, False)
@@ -312,5 +322,5 @@ def open_descendants(session: Session, run: RunRow) -> list[str]:
 def _store_copy(session: Session, definition: Definition) -> str:
     """Store a copy of a definition, unless an equal copy exists, and return the digest that identifies it."""
     digest = hashlib.sha256(definition.model_dump_json().encode()).hexdigest()[:32]
-    inserts.insert_if_absent(session, DefinitionCopyRow, digest=digest, definition=definition.model_dump(mode="json"))
+    inserts.ensure(session, DefinitionCopyRow, digest=digest, definition=definition.model_dump(mode="json"))
     return digest

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import update
 from sqlmodel import Session, col, select
 
 from retinue_registry.store.sql.tables import RunRow
@@ -29,22 +28,6 @@ def open_runs(session: Session, task_queue: str, after_id: str, limit: int) -> l
     return list(session.exec(query.order_by(col(RunRow.id)).limit(limit)))
 
 
-def to_wake(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
-    """Return a page of the ids of runs whose rows request a wake signal, in order, starting after `after_id`."""
-    query = select(RunRow.id).where(RunRow.task_queue == task_queue, col(RunRow.wake_requested_at).is_not(None))
-    # Ordering by an expression keeps the planner from walking all runs by their primary key.
-    return list(session.exec(query.where(RunRow.id + "" > after_id).order_by(RunRow.id + "").limit(limit)))
-
-
 def still_open(session: Session, run_ids: Sequence[str]) -> list[str]:
     """Return the ids among `run_ids` whose runs have not ended."""
     return list(session.exec(_OPEN.where(col(RunRow.id).in_(run_ids))))
-
-
-def mark_woken(session: Session, run: RunRow) -> None:
-    """Clear the run's request for a wake signal, unless a newer request was made after `run` was read."""
-    session.exec(
-        update(RunRow)
-        .where(col(RunRow.id) == run.id, col(RunRow.wake_requested_at) == run.wake_requested_at)
-        .values(wake_requested_at=None)
-    )

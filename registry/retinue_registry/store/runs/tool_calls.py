@@ -11,9 +11,9 @@ from retinue_registry.records.files import FileInfo
 from retinue_registry.records.runs import ALREADY_ENDED, Outcome, RunError, ToolFailure
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import files, texts
-from retinue_registry.store.sql import inserts, lookups, observations
+from retinue_registry.store.sql import observations
 from retinue_registry.store.sql.tables import RunRow, ToolCallRow
-from retinue_registry.store.tree import events, run_state
+from retinue_registry.store.tree import call_rows, events, run_state
 
 _LONGEST_DETAIL = 20_000
 _LONGEST_CAUSE = 2000
@@ -34,7 +34,9 @@ class ToolOutcome:
 
 
 def find(session: Session, key: str) -> ToolCallRow | None:
-    return lookups.find(session, ToolCallRow, key)
+    """Return the row of a call whose body has started or that has a result, and `None` for any other call."""
+    row = call_rows.find(session, key)
+    return row if row and (row.starts or row.result is not None) else None
 
 
 def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> int | Outcome | None:
@@ -46,16 +48,12 @@ def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> i
     state = run_state.lock(session, run_id)
     if reason := state.stop_reason:
         return reason
-    starts = 1
-    if not inserts.insert_if_absent(
-        session, ToolCallRow, key=key, root_id=state.run.root_id, starts=1, started_at=now()
-    ):
-        row = _find_or_add(session, state.run, key)
-        if row.starts > retries or row.result is not None:
-            return None
-        starts = row.starts = row.starts + 1
-    events.add(session, state.run, "tool.started", tool=tool, attempt=starts)
-    return starts
+    row = call_rows.get_or_add(session, state.run, key)
+    if row.starts > retries or row.result is not None:
+        return None
+    row.starts, row.started_at = row.starts + 1, row.started_at or now()
+    events.add(session, state.run, "tool.started", tool=tool, attempt=row.starts)
+    return row.starts
 
 
 def claim_for_workflow(session: Session, run_id: str, key: str, request: str) -> None:
@@ -63,7 +61,7 @@ def claim_for_workflow(session: Session, run_id: str, key: str, request: str) ->
 
     If the same request arrives again, the workflow never got our reply, so the claim is reused.
     """
-    _find_or_add(session, session.get_one(RunRow, run_id), key).claimed_by = request
+    call_rows.get_or_add(session, session.get_one(RunRow, run_id), key).claimed_by = request
 
 
 def finish(
@@ -72,15 +70,15 @@ def finish(
     """Store a tool call's result, unless the call already has one, and return the call's row.
 
     If the run has ended, drop the result and return the run's stop reason. `asked` says that the call needed an
-    approval, which is then marked as acted on.
+    approval, which telemetry then reports.
     """
     state = run_state.lock(session, run_id)
     if state.has_ended:
         return state.stop_reason or ALREADY_ENDED
-    if asked:
-        approvals.acknowledge(session, state.run, key)
-    row = _find_or_add(session, state.run, key)
+    row = call_rows.get_or_add(session, state.run, key)
     if row.result is None:
+        if asked:
+            approvals.acknowledge(session, state.run, key)
         row.result, row.is_json = texts.put(session, row.root_id, outcome.text), outcome.is_json
         files.link(session, state.tree, outcome.files)
         observations.add(session, observations.ToolCalled(state.run, tool, row))
@@ -101,9 +99,3 @@ def note_retry(session: Session, run_id: str, tool: str, attempt: int, outcome: 
 
 def _failure_details(failure: ToolOutcome) -> dict[str, str | None]:
     return {"reason": failure.failure, "error": unicode.well_formed(failure.detail or failure.text)[-_LONGEST_DETAIL:]}
-
-
-def _find_or_add(session: Session, run: RunRow, key: str) -> ToolCallRow:
-    if (row := find(session, key)) is None:
-        session.add(row := ToolCallRow(key=key, root_id=run.root_id))
-    return row

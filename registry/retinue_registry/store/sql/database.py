@@ -9,20 +9,20 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 from sqlmodel import Session
 
 from retinue_registry.common.errors import DatabaseUnavailable, RetinueError
-from retinue_registry.store.sql import engines, key_check, observations, schema, scopes
+from retinue_registry.store.sql import after_commit, engines, key_check, observations, pipeline, schema, scopes, writes
 from retinue_registry.store.sql.encryption import Cipher, attach
+from retinue_registry.store.sql.write_groups import Committed, WriteGroups
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,21 +30,7 @@ T = TypeVar("T")
 _THREADS = 8
 _LOCK_WAIT_SECONDS = 90  # This is longer than PostgreSQL lets a frozen process keep its locks.
 _LONGEST_LOCK_PAUSE_SECONDS = 2.0
-
-_write_queue = contextvars.ContextVar[str | None]("write_queue", default=None)
-
-
-@contextmanager
-def queueing_writes(key: str) -> Iterator[None]:
-    """Make the writes in this context run one at a time with all other writes that have the same key.
-
-    Such writes need the same database lock. Queueing them on the event loop keeps them from each holding a thread.
-    """
-    token = _write_queue.set(key)
-    try:
-        yield
-    finally:
-        _write_queue.reset(token)
+_WAKE_WAIT_SECONDS = 2
 
 
 class _LockBusy(DatabaseUnavailable):
@@ -63,10 +49,13 @@ class Database:
             self._writers = ThreadPoolExecutor(1, "retinue-sql-write")
         else:
             self._engine, self._writers = engines.postgresql_engine(self._url, _THREADS), self._readers
+        writes.collect_on(self._engine)
         self.cipher = cipher
         attach(self._engine.dialect, cipher)
         self.observers: list[Callable[[observations.Observation], None]] = []
-        self._write_queues = WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock]()
+        self.start_waking: Callable[[set[str]], asyncio.Task[None]] | None = None
+        """Starts signalling the workflows of these runs. The store knows nothing of Temporal, so the app sets this."""
+        self._groups = WriteGroups(self._commit_and_wake)
         self._schema_lock = threading.Lock()
         self._schema_checked = False
         self._must_write_key_check = cipher is not None
@@ -78,18 +67,26 @@ class Database:
 
     async def read(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `work` in a thread with a session for reading, and return its result."""
-        return await self._in_thread(
+        result, _ = await self._in_thread(
             self._readers, lambda: self._transact(lambda session: work(session, *args, **kwargs), "read")
         )
+        return result
 
     async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in one transaction, which runs to its end even if the caller is cancelled.
 
         `work` may be rolled back and run again, so it must change nothing but the database.
         """
-        return await asyncio.shield(
-            self._write(lambda: self._transact(lambda session: work(session, *args, **kwargs), "write"))
-        )
+        result: T = await _once_woken(self._commit_and_wake(lambda session: work(session, *args, **kwargs)))
+        return result
+
+    async def write_in_group(self, key: str, work: Callable[[Session], T]) -> T:
+        """Run `work` as `write` does, but in a transaction that it may share with other writes with the same key.
+
+        Give the same key to writes that need the same lock. No tenant scope applies to them.
+        """
+        result: T = await _once_woken(self._groups.submit(key, work))
+        return result
 
     async def upgrade(self) -> bool:
         """Bring the schema up to date. Return True if the schema was out of date."""
@@ -101,26 +98,24 @@ class Database:
     def __str__(self) -> str:
         return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
 
+    async def _commit_and_wake(self, work: Callable[[Session], Any]) -> Committed:
+        """Commit `work`, and start signalling the runs that it has asked to wake."""
+        result, run_ids = await self._write(lambda: self._transact(work, "write"))
+        return result, self.start_waking(run_ids) if run_ids and self.start_waking else None
+
     async def _write(self, transaction: Callable[[], T]) -> T:
         """Run a write transaction in a thread, and retry it with backoff while another transaction holds a lock."""
         give_up_at, pause = time.monotonic() + _LOCK_WAIT_SECONDS, 0.01
-        async with self._queue_lock():
-            while True:
-                try:
-                    return await self._in_thread(self._writers, transaction)
-                except _LockBusy:
-                    if time.monotonic() > give_up_at:
-                        raise self._unavailable("another transaction has held a lock for over a minute") from None
-                pause = min(4 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
-                await asyncio.sleep(random.uniform(pause / 2, pause))
+        while True:
+            try:
+                return await self._in_thread(self._writers, transaction)
+            except _LockBusy:
+                if time.monotonic() > give_up_at:
+                    raise self._unavailable("another transaction has held a lock for over a minute") from None
+            pause = min(4 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
+            await asyncio.sleep(random.uniform(pause / 2, pause))
 
-    def _queue_lock(self) -> AbstractAsyncContextManager[object]:
-        """Return the lock that queues writes with this context's key, or a no-op if the context has no key."""
-        if (key := _write_queue.get()) is None:
-            return nullcontext()
-        return self._write_queues.setdefault((asyncio.get_running_loop(), key), asyncio.Lock())
-
-    def _transact(self, work: Callable[[Session], T], purpose: engines.Purpose) -> T:
+    def _transact(self, work: Callable[[Session], T], purpose: engines.Purpose) -> tuple[T, set[str]]:
         """Run `work` in a transaction. On first use, check the schema and the encryption key beforehand."""
         if not self._schema_checked:
             self._check_schema()
@@ -129,27 +124,34 @@ class Database:
             self._must_write_key_check = False
         return self._commit(work, purpose)
 
-    def _commit(self, work: Callable[[Session], T], purpose: engines.Purpose, may_retry: bool = True) -> T:
-        """Run `work` under the current tenant scope, commit, and pass its observations to the observer."""
+    def _commit(
+        self, work: Callable[[Session], T], purpose: engines.Purpose, may_retry: bool = True
+    ) -> tuple[T, set[str]]:
+        """Run `work` under the current tenant scope, and commit. Return its result and the ids of the runs to wake."""
         is_committing = False
         try:
-            with self._transaction(purpose) as connection, Session(connection) as session:
+            with self._transaction(purpose) as connection, writes.StoreSession(connection) as session:
                 scopes.apply(session)
                 result = work(session)
                 session.flush()
+                writes.write_new_rows(connection)
                 is_committing = True
+                pipeline.commit(connection)
         except DBAPIError as error:
             # Two errors go away on a retry: a pooled connection was closed while idle, or a prune deleted a
-            # definition's copy just as a run needed it. Never retry a failed commit, which may have taken effect.
-            is_transient = error.connection_invalidated or isinstance(error, IntegrityError)
-            if may_retry and is_transient and not is_committing:
+            # definition's copy just as a run needed it. A commit that lost its connection may have taken effect.
+            is_transient = isinstance(error, IntegrityError) or (error.connection_invalidated and not is_committing)
+            if may_retry and is_transient:
                 return self._commit(work, purpose, may_retry=False)
             raise
+        effects = after_commit.of(session)
+        for callback in effects.callbacks:
+            callback()
         # Each worker in a process registers an equivalent observer, so calling more than one would count twice.
         for observer in self.observers[:1]:
-            for observation in observations.of(session):
+            for observation in effects.observations:
                 observer(observation)
-        return result
+        return result, effects.runs_to_wake
 
     @contextmanager
     def _transaction(self, purpose: engines.Purpose) -> Iterator[Connection]:
@@ -207,3 +209,14 @@ class Database:
     def _unavailable(self, cause: str) -> DatabaseUnavailable:
         message = f"Cannot use the database {self}: {cause.rstrip('.?')}. Check it, and RETINUE_DATABASE_URL."
         return DatabaseUnavailable("database_unavailable", message)
+
+
+async def _once_woken(committing: Awaitable[Committed]) -> Any:
+    """Return a write's result once its wake-ups are sent, because a command may exit as soon as it has the result.
+
+    Sending continues in the background if it takes long.
+    """
+    result, waking = await asyncio.shield(committing)
+    if waking:
+        await asyncio.wait([waking], timeout=_WAKE_WAIT_SECONDS)
+    return result

@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from retinue_registry.common.errors import RetinueError
+from retinue_registry.store.sql import pipeline
 
 Purpose = Literal["read", "write", "migrate"]
 
@@ -24,13 +25,14 @@ _BEGIN: dict[tuple[str, Purpose], str] = {
     ("sqlite", "write"): "BEGIN IMMEDIATE",
     ("sqlite", "migrate"): "BEGIN IMMEDIATE",
     # On PostgreSQL each statement has its own snapshot anyway, so reads need no transaction.
-    # Settings are local to the transaction, because a pooler such as PgBouncer shares sessions among clients.
-    # Waiting long for a lock would hold a thread, and a process that freezes would hold its locks for ever.
-    ("postgresql", "write"): (
-        "BEGIN; SET LOCAL lock_timeout = '250ms'; SET LOCAL idle_in_transaction_session_timeout = '60s'"
-    ),
     ("postgresql", "migrate"): "BEGIN",
 }
+# Settings are local to the transaction, because a pooler such as PgBouncer shares sessions among clients.
+# Waiting long for a lock would hold a thread, and a process that freezes would hold its locks for ever.
+_POSTGRESQL_WRITE = [
+    "BEGIN",
+    "SELECT set_config('lock_timeout', '250ms', true), set_config('idle_in_transaction_session_timeout', '60s', true)",
+]
 
 
 def parse_url(text: str) -> URL:
@@ -51,7 +53,9 @@ def parse_url(text: str) -> URL:
 
 def begin(connection: Connection, purpose: Purpose) -> None:
     """Start the kind of transaction that `purpose` needs on this database. A read on PostgreSQL needs none."""
-    if statement := _BEGIN.get((connection.dialect.name, purpose)):
+    if (connection.dialect.name, purpose) == ("postgresql", "write"):
+        pipeline.begin(connection, _POSTGRESQL_WRITE)
+    elif statement := _BEGIN.get((connection.dialect.name, purpose)):
         connection.exec_driver_sql(statement)
 
 
@@ -68,6 +72,8 @@ def postgresql_engine(url: URL, connections: int) -> Engine:
         hide_parameters=True,
         isolation_level="AUTOCOMMIT",
     )
+
+    pipeline.install(engine)
 
     @event.listens_for(engine, "connect", insert=True)
     def configure(connection: Any, _: object) -> None:

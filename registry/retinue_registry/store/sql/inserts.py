@@ -4,26 +4,35 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Insert, insert
+from sqlalchemy import Insert
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlmodel import Session
 
+from retinue_registry.store.sql import writes
 from retinue_registry.store.sql.tables import Table
 
 
 def append(session: Session, table: type[Table], **values: Any) -> None:
-    session.connection().execute(_insert(table), values)
+    """Insert a row, together with the other rows that the transaction adds to the table before its next query."""
+    writes.add_row(session, table, values)
 
 
 def append_all(session: Session, table: type[Table], rows: Sequence[Mapping[str, Any]]) -> None:
-    if rows:
-        session.connection().execute(_insert(table), rows)
+    for row in rows:
+        append(session, table, **row)
+
+
+def ensure(session: Session, table: type[Table], **values: Any) -> None:
+    """Insert a row unless its key exists already. Unlike `insert_if_absent`, this does not wait for the database."""
+    connection = session.connection()
+    connection.execute(_insert_if_absent(table, connection.dialect.name), values)
 
 
 def insert_if_absent(session: Session, table: type[Table], **values: Any) -> bool:
     """Insert a row unless its key exists already, and return True if it was inserted. This is safe in a race."""
     connection = session.connection()
-    return connection.execute(_insert_if_absent(table, connection.dialect.name), values).rowcount == 1
+    statement = _insert_if_absent(table, connection.dialect.name)
+    return connection.execute(statement, values, execution_options={"preserve_rowcount": True}).rowcount == 1
 
 
 def add_up(session: Session, table: type[Table], rows: Sequence[Mapping[str, Any]], sums: Sequence[str]) -> None:
@@ -35,13 +44,8 @@ def add_up(session: Session, table: type[Table], rows: Sequence[Mapping[str, Any
 
 
 @functools.cache
-def _insert(table: type[Table]) -> Insert:
-    return insert(table).inline()
-
-
-@functools.cache
 def _insert_if_absent(table: type[Table], dialect: str) -> Insert:
-    return _dialect_insert(table, dialect).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    return _dialect_insert(table, dialect).on_conflict_do_nothing().inline()
 
 
 def _dialect_insert(table: type[Table], dialect: str) -> sqlite.Insert | postgresql.Insert:

@@ -7,6 +7,7 @@ from sqlmodel import Session
 
 from retinue_registry.definitions.models import ModelBinding
 from retinue_registry.records.runs import Usage
+from retinue_registry.store.sql import after_commit
 from retinue_registry.store.sql.tables import ApprovalRow, RunRow, ToolCallRow
 
 
@@ -45,9 +46,4 @@ Observation = RunEnded | ModelCalled | ToolCalled | ApprovalAcknowledged
 
 def add(session: Session, observation: Observation) -> None:
     """Queue an observation, which is passed to the database's observer if the transaction commits."""
-    session.info.setdefault("observations", []).append(observation)
-
-
-def of(session: Session) -> list[Observation]:
-    """Return the observations that the session's transaction has queued."""
-    return list(session.info.get("observations", ()))
+    after_commit.of(session).observations.append(observation)

@@ -11,23 +11,26 @@ from sqlmodel import Session
 from retinue_registry.common.system import now
 from retinue_registry.records.runs import RunStatus
 from retinue_registry.store.sql.tables import ITEM_WAITING, RunRow, StepRow
+from retinue_registry.store.tree import wakeups
 
 
 def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> None:
     """Add `change`, 1 or -1, to each run's count of pending approvals, and update its status and its clock.
 
-    `runs` are the run that asked for the approval and its callers.
+    `runs` are the runs from the root down to the run that asked for the approval.
     """
+    is_stopping = False  # A run that is stopping, and every run under it, is cancelled and needs no wake-up.
     for run in runs:
+        caller_is_stopping, is_stopping = is_stopping, is_stopping or run.stop is not None
         was_waiting, run.pending_approvals = bool(run.pending_approvals), run.pending_approvals + change
         if was_waiting == bool(run.pending_approvals):
             continue
         _update_clock(run)
         if run.outcome is None:
             run.status = (RunStatus.RUNNING if was_waiting else RunStatus.AWAITING_APPROVAL).value
-            if was_waiting and run.child_deadline and not run.wall_clock:
-                run.wake_requested_at = now()  # The deadline has moved, so the workflow must set a new timer.
-            if run.parks:
+            if was_waiting and run.child_deadline and not run.wall_clock and not is_stopping:
+                wakeups.request(session, run)  # The deadline has moved, so the workflow must set a new timer.
+            if run.parks and not caller_is_stopping:
                 notify_caller(session, run)
 
 
@@ -46,20 +49,10 @@ def notify_caller(session: Session, child: RunRow) -> None:
 
 
 def wake_step(session: Session, run: RunRow, step_key: str) -> None:
-    """Make a flow re-check one of its steps, and request a signal to its workflow. Do nothing if the flow has ended."""
+    """Wake a flow, and make it re-check one of its steps. Do nothing if the flow has ended."""
     if run.outcome is None:
-        mark_due(session, run.id, step_key)
-        run.wake_requested_at = now()
+        wakeups.request(session, run, step_key)
         set_idle(session, run, False)
-
-
-def request_another_advance(flow: RunRow) -> None:
-    """Request a wake signal, so that the flow's workflow advances the flow once more.
-
-    Call this after a change that the workflow must learn of. The current attempt may have timed out, and then the
-    workflow never receives its reply.
-    """
-    flow.wake_requested_at = now()
 
 
 def mark_due(session: Session, run_id: str, step_key: str) -> None:

@@ -16,7 +16,7 @@ from sqlmodel.sql.expression import Select
 from retinue_registry.common.errors import Remedy, RetinueError
 from retinue_registry.common.system import now
 from retinue_registry.records.runs import ALREADY_ENDED, CALLER_STOPPED, CUT_OFF, DEADLINE_PASSED, Outcome, RunError
-from retinue_registry.store.sql import lookups
+from retinue_registry.store.sql import lookups, writes
 from retinue_registry.store.sql.tables import RunRow, TreeRow
 from retinue_registry.store.tree import ledger, pauses
 
@@ -158,6 +158,8 @@ def lock_if_recorded(session: Session, run_id: str) -> RunState | None:
             session.flush()
             session.expire_all()  # Rows that were read before the lock may have changed since.
         locked[run_id] = _load(session, run_id, _LOCKED)
+        if locked[run_id]:
+            writes.note_tree_lock(session)
     return locked[run_id]
 
 
@@ -165,7 +167,7 @@ def _load(session: Session, run_id: str, query: Select[TreeRow, RunRow]) -> RunS
     if (found := session.exec(query, params={"id": run_id}).first()) is None:
         return None
     tree, run = found
-    return RunState(run, tree, [above for key in run.ancestor_ids if (above := lookups.find(session, RunRow, key))])
+    return RunState(run, tree, lookups.find_all(session, RunRow, run.ancestor_ids))
 
 
 def unknown_run(run_id: str) -> RetinueError:

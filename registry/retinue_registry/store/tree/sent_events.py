@@ -1,8 +1,8 @@
 """Events that are sent from outside, and the `wait_for` steps that wait for them.
 
 A sender takes an exclusive lock on the event's key, and a step that looks for events takes a shared lock on that key.
-So either the sender finds the wait, or the step finds the event. A sender locks no tree. It only flags the waits, by
-setting their `sent_at`, and each flow takes the event in its next advance.
+So either the sender finds the wait, or the step finds the event. A sender locks no tree. It only adds a wake-up for
+each wait, and each flow takes the event in its next advance.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import delete, exists, func, update
+from sqlalchemy import delete, exists, func
 from sqlmodel import Session, col, select
 
 from retinue_registry.common.limits import EVENT_RETENTION
@@ -19,26 +19,22 @@ from retinue_registry.records.events import EventWait, NewEvent, SentEvent
 from retinue_registry.store.sql import digests, inserts, named_locks
 from retinue_registry.store.sql.batches import BATCH
 from retinue_registry.store.sql.tables import EventWaitRow, RunRow, SentEventRow, StepRow, TakenEventRow
-from retinue_registry.store.tree import pauses, run_state
-
-_IS_FLAGGED = col(EventWaitRow.sent_at).is_not(None)
+from retinue_registry.store.tree import pauses, run_state, wakeups
 
 
-def send(session: Session, event: NewEvent, data: str) -> tuple[SentEvent, list[str]]:
-    """Store an event, unless it is a duplicate, and flag the steps that wait for its key.
-
-    Return the receipt for the sender, and the ids of up to 20 runs to wake. The sweeper wakes any other runs.
-    """
+def send(session: Session, event: NewEvent, data: str) -> SentEvent:
+    """Store an event, unless it is a duplicate, and wake the steps that wait for its key. Return the receipt."""
     tenant, digest, id_digest = event.tenant or "", digests.of(session, event.key), digests.of(session, event.id)
     named_locks.take(session.connection(), _lock_name(tenant, digest))
     row = {"tenant": tenant, "key_digest": digest, "id_digest": id_digest or None, "data": data, "sent_at": now()}
     sent: dict[str, Any] = {"key": event.key, "id": event.id, "tenant": event.tenant, "sent_at": row["sent_at"]}
     if not inserts.insert_if_absent(session, SentEventRow, **row):
-        return SentEvent(**sent, duplicate=True, woke=0), []
-    waiting = (col(EventWaitRow.key_digest) == digest) & (col(EventWaitRow.tenant) == tenant)
-    woke = session.connection().execute(update(EventWaitRow).where(waiting).values(sent_at=now())).rowcount
-    run_ids = session.exec(select(EventWaitRow.run_id).where(waiting).distinct().limit(20)).all()
-    return SentEvent(**sent, duplicate=False, woke=woke), list(run_ids)
+        return SentEvent(**sent, duplicate=True, woke=0)
+    waiting: Any = select(col(EventWaitRow.run_id).label("id"), EventWaitRow.task_queue, EventWaitRow.step_key)
+    waiting = waiting.where(EventWaitRow.key_digest == digest, EventWaitRow.tenant == tenant)
+    for wait in (found := session.connection().execute(waiting).all()):
+        wakeups.request(session, wait, wait.step_key)
+    return SentEvent(**sent, duplicate=False, woke=len(found))
 
 
 @dataclass(frozen=True)
@@ -92,8 +88,7 @@ class Wait:
 
     def take(self, event: SentEventRow, first_run_id: str) -> None:
         """Record that the tree whose first root is `first_run_id` has taken the event, and end the wait."""
-        inserts.insert_if_absent(self.session, TakenEventRow, event_id=event.id, first_run_id=first_run_id)
-        pauses.request_another_advance(self.run)
+        inserts.ensure(self.session, TakenEventRow, event_id=event.id, first_run_id=first_run_id)
         self.end()
 
     def end(self) -> None:
@@ -107,24 +102,6 @@ class Wait:
         return digest
 
 
-def unflag(session: Session, run: RunRow) -> list[str]:
-    """Clear the flags on one batch of the run's waits for which an event was sent, and return those steps' keys."""
-    query = select(EventWaitRow).where(_IS_FLAGGED).filter_by(task_queue=run.task_queue, run_id=run.id)
-    waits = session.exec(query.limit(BATCH)).all()
-    for wait in waits:
-        wait.sent_at = None
-    if waits:
-        pauses.request_another_advance(run)
-    session.flush()
-    return [wait.step_key for wait in waits]
-
-
-def flagged_runs(session: Session, task_queue: str, after_id: str, limit: int) -> list[str]:
-    """Return a page of the ids of the task queue's runs that have not yet noticed an event that was sent to them."""
-    query = select(EventWaitRow.run_id).where(_IS_FLAGGED, EventWaitRow.task_queue == task_queue).distinct()
-    return list(session.exec(query.where(EventWaitRow.run_id > after_id).order_by(EventWaitRow.run_id).limit(limit)))
-
-
 def time_out(session: Session, wait: EventWait) -> None:
     """Make a waiting step time out now. The test kit uses this function to skip the wait."""
     run = run_state.lock(session, wait.run_id).run
@@ -133,9 +110,9 @@ def time_out(session: Session, wait: EventWait) -> None:
 
 
 def is_only_waiting(session: Session, run_id: str) -> bool:
-    """Return whether the flow only waits, and all runs have noticed the events sent to them. The test kit uses this."""
+    """Return whether the flow only waits, and every run has taken its wake-ups. The test kit uses this."""
     is_idle = run_state.read(session, run_id).run.is_idle
-    return is_idle and session.exec(select(EventWaitRow.id).where(_IS_FLAGGED).limit(1)).first() is None
+    return is_idle and not wakeups.any_pending(session)
 
 
 def end_waits(session: Session, run_id: str) -> None:

@@ -60,9 +60,9 @@ def extend(session: Session, texts: Mapping[str, TextSoFar]) -> list[str]:
     return [run.id for run in watched]
 
 
-def finish(session: Session, run: RunRow, attempt: int, streamed_text: str, text: str) -> None:
+def finish(session: Session, run: RunRow, streamed_text: str, text: str) -> None:
     """Log the rest of a response's complete `text`. If it does not continue what was streamed, retract that first."""
-    if run.model_attempts != attempt or not text.startswith(streamed_text[: run.streamed]):
+    if not text.startswith(streamed_text[: run.streamed]):
         start_attempt(session, run)
     _add_delta(session, run, text)
     run.streamed = None

@@ -17,7 +17,7 @@ from retinue_registry.records.runs import Usage
 from retinue_registry.records.usage import MEASURES
 from retinue_registry.store.sql import inserts, named_locks
 from retinue_registry.store.sql.batches import BATCH
-from retinue_registry.store.sql.tables import ChargeRow, RunRow, TotalRow
+from retinue_registry.store.sql.tables import ChargeRow, ReceiptRow, RunRow, TotalRow
 
 SUMS = (*MEASURES, "roots")
 PERIODS: tuple[Period, ...] = ("month", "day", "hour")
@@ -30,6 +30,17 @@ def add_run(session: Session, run: RunRow, user: str | None, definition: Definit
     """Append a charge that counts the start of a run."""
     model = str(definition.model) if definition.kind == "agent" else ""
     _add(session, run, user, model, runs=1, roots=int(run.parent_id is None))
+
+
+def add_receipt(session: Session, root_id: str, receipt_id: str, *, may_exist: bool) -> bool:
+    """Store the receipt for a model response, and return False if the response has been charged before.
+
+    `may_exist` is False for the first write of this receipt, which therefore need not wait for the database.
+    """
+    if may_exist:
+        return inserts.insert_if_absent(session, ReceiptRow, root_id=root_id, id=receipt_id)
+    inserts.append(session, ReceiptRow, root_id=root_id, id=receipt_id)
+    return True
 
 
 def add_response(session: Session, run: RunRow, user: str | None, model: str, usage: Usage) -> None:

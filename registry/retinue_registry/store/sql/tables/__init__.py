@@ -34,10 +34,19 @@ from retinue_registry.store.sql.tables.releases import (
     SampleRow,
     ScoreRow,
 )
-from retinue_registry.store.sql.tables.runs import ConversationRow, EventRow, RunRow, ToolCallRow, TreeRow
-from retinue_registry.store.sql.tables.usage import ChargeRow, QuotaAlertRow, QuotaRow, Spend, TotalRow
+from retinue_registry.store.sql.tables.runs import (
+    CALL_HAS_BEGUN,
+    ConversationRow,
+    EventRow,
+    RunRow,
+    ToolCallRow,
+    TreeRow,
+)
+from retinue_registry.store.sql.tables.usage import ChargeRow, QuotaAlertRow, QuotaRow, ReceiptRow, Spend, TotalRow
+from retinue_registry.store.sql.tables.wakeups import WakeupRow
 
 __all__ = [
+    "CALL_HAS_BEGUN",
     "ITEM_WAITING",
     "ApprovalRow",
     "AuditRow",
@@ -60,6 +69,7 @@ __all__ = [
     "PromptAndToolsRow",
     "QuotaAlertRow",
     "QuotaRow",
+    "ReceiptRow",
     "RecordedCallRow",
     "RequestRow",
     "RolloutRow",
@@ -80,4 +90,5 @@ __all__ = [
     "TotalRow",
     "TreeRow",
     "VersionRow",
+    "WakeupRow",
 ]

@@ -99,7 +99,6 @@ class EventWaitRow(Table, table=True):
         Index("retinue_event_waits_of_step", "run_id", "step_key", unique=True),
         Index("retinue_event_waits_by_key", "key_digest", "tenant"),
         Index("retinue_event_waits_by_tenant", "tenant", "id"),
-        index_where("retinue_event_waits_due", "sent_at IS NOT NULL", "task_queue", "run_id"),
     )
 
     id: int | None = serial_key()
@@ -112,5 +111,3 @@ class EventWaitRow(Table, table=True):
     last_event_id: int = Field(sa_type=BigInteger)
     since: datetime = time_column()
     times_out_at: datetime | None = time_column(default=None)
-    sent_at: datetime | None = time_column(default=None)
-    """The time at which an event was sent for this wait. The flow clears the column when it notices the event."""

@@ -21,7 +21,7 @@ class ApprovalRow(Table, table=True):
     __tablename__ = "retinue_approvals"
     __table_args__ = (
         UniqueConstraint("run_id", "call_key", name="retinue_approvals_call"),
-        Index("retinue_approvals_unheard", "run_id", "acknowledged", "decided_at"),
+        Index("retinue_approvals_of_run", "run_id", "decided_at"),
         Index("retinue_approvals_by_tenant", "tenant", "status", "created_at", "id"),
         Index("retinue_approvals_by_approvers", "approvers_digest", "status", "created_at", "id"),
         Index("retinue_approvals_by_expiry", "status", "expires_at", "id"),
@@ -62,8 +62,6 @@ class ApprovalRow(Table, table=True):
 
     It is `None` if the workflow itself waits for the decision.
     """
-    acknowledged: bool = False
-    """True once the run has acted on the closed approval. After that, only a call that is still open is notified."""
 
 
 class RuleRow(Table, table=True):

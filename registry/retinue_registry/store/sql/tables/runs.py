@@ -4,13 +4,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import BigInteger, Index, UniqueConstraint
-from sqlmodel import Field
+from sqlmodel import Field, col
 
 from retinue_registry.common.durations import Duration
 from retinue_registry.common.system import now
 from retinue_registry.definitions.budget import Budget
 from retinue_registry.definitions.references import CallableAgentReference
-from retinue_registry.records.runs import Outcome, RunError, RunStatus, Text, Usage
+from retinue_registry.records.runs import AttemptToken, Outcome, RunError, RunStatus, Text, Usage
 from retinue_registry.store.sql.columns import content_column, json_column, serial_key, time_column
 from retinue_registry.store.sql.tables.base import Table, index_where
 
@@ -94,7 +94,6 @@ class RunRow(Table, table=True):
         Index("retinue_runs_by_status", "status", "number", "created_at", "id"),
         Index("retinue_runs_unstarted", "task_queue", "ended_at", "started_at", "number", "created_at"),
         Index("retinue_runs_conversation", "conversation", "tenant", "ended_at", "place"),
-        Index("retinue_runs_to_wake", "task_queue", "wake_requested_at"),
     )
 
     id: str = Field(primary_key=True)
@@ -170,8 +169,6 @@ class RunRow(Table, table=True):
     last_request: str | None = content_column(default=None)
     """A fingerprint of the run's latest `RequestRow`."""
     invalid_answers: int = 0
-    last_charged: str | None = None
-    """The start time of the last model request that was charged, so that a repeated write charges it once."""
     usage: Usage = json_column(Usage, default_factory=Usage)
     pending_approvals: int = 0
     """The number of approvals that this run and the runs under it wait for."""
@@ -180,8 +177,6 @@ class RunRow(Table, table=True):
     paused_since: datetime | None = time_column(default=None)
     paused_for: timedelta = json_column(Duration, default_factory=timedelta)
     """The time spent waiting before `paused_since`."""
-    wake_requested_at: datetime | None = time_column(default=None)
-    """When a change was stored that the run's workflow waits for. It is cleared once the workflow is signalled."""
 
     created_at: datetime = time_column(default_factory=now)
     started_at: datetime | None = time_column(default=None)
@@ -189,6 +184,10 @@ class RunRow(Table, table=True):
     ended_at: datetime | None = time_column(default=None)
     execution_id: str | None = None
     """Temporal's id of the only workflow execution that may act for the run. A reset creates a different id."""
+    turns_attempt: AttemptToken | None = json_column(AttemptToken, default=None)
+    """The token of the newest attempt at any of the run's model turns."""
+    bookkeeping_attempt: AttemptToken | None = json_column(AttemptToken, default=None)
+    """The token of the newest attempt at any of the run's activities other than model turns and tool calls."""
     started_externally: bool = False
     """True if something other than Retinue started the workflow, and reads the result from Temporal."""
     wakes_parent: bool = False
@@ -231,12 +230,14 @@ class ConversationRow(Table, table=True):
 
 
 class ToolCallRow(Table, table=True):
-    """One tool call. The row is first a claim that allows the tool's body to start, and then holds the result."""
+    """One tool call: its newest attempt, the claims that allowed the tool's body to start, and the result."""
 
     __tablename__ = "retinue_tool_calls"
 
     key: str = Field(primary_key=True)
     root_id: str = Field(index=True)
+    attempt: AttemptToken | None = json_column(AttemptToken, default=None)
+    """The token of the newest attempt at the call."""
     starts: int = 0
     claimed_by: str | None = None
     """The id of the workflow's request that got the last claim. It is set only if the workflow starts the body."""
@@ -245,6 +246,10 @@ class ToolCallRow(Table, table=True):
     is_json: bool = False
     failure: RunError | None = content_column(RunError, default=None)
     """Why the call failed, worded for an operator. The model reads `result` instead."""
+
+
+CALL_HAS_BEGUN = (col(ToolCallRow.starts) > 0) | col(ToolCallRow.result).is_not(None)
+"""True for a call whose body has started or that has a result, and False for one that is being checked or waits."""
 
 
 class EventRow(Table, table=True):

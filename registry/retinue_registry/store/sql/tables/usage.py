@@ -39,6 +39,15 @@ class ChargeRow(Spend, table=True):
     task_queue: str
 
 
+class ReceiptRow(Table, table=True):
+    """The id of a model response that has been charged, which keeps a repeated write from charging it again."""
+
+    __tablename__ = "retinue_receipts"
+
+    root_id: str = Field(primary_key=True)
+    id: str = Field(primary_key=True)
+
+
 class TotalRow(Spend, table=True):
     """The sum of the charges of an hour, a day or a month. Only hourly totals are kept for each user separately."""
 
