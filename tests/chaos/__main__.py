@@ -33,8 +33,8 @@ figures = {
     "tool starts": dict(Counter(start["tool"] for start in evidence.tool_starts)),
     "decisions": len(evidence.decisions),
     "responses sent": sum(exchange.answered for exchange in evidence.exchanges),
-    "requests abandoned": len(evidence.abandoned),
-    "responses in doubt": len(checks.unconfirmed(evidence)),
+    "responses received": len(checks.received(evidence)),
+    "responses excused": len(checks.excused(evidence)),
     "responses charged": sum(evidence.ledgers.values()) // TOKENS,
 }
 for name, value in figures.items():
@@ -43,5 +43,5 @@ found = checks.violations(evidence)
 for name, broken in found.items():
     print(f"{'FAILED' if broken else 'ok'}: {name}", *(f"\n  {label} {why}" for label, why in broken[:20]))
 if any(found.values()):
-    sys.exit(f"Workers were disturbed at {dict(evidence.disturbed)}. The logs are in {folder}.")
+    sys.exit(f"{evidence.downtime}\nThe logs are in {folder}.")
 shutil.rmtree(folder)

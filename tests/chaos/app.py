@@ -1,8 +1,9 @@
-"""The workers' app. Its tools write a log of their own, which the checks read."""
+"""The workers' app. It logs each start of a tool and each response of a model, for the checks to read."""
 
 import asyncio
 import json
 import os
+import time
 from pathlib import Path
 
 from temporalio import activity
@@ -39,20 +40,18 @@ def remote_activity(folder):
     return remote
 
 
-def note_abandoned_requests():
-    """A worker that stalls for a heartbeat's timeout loses its attempt, and hangs up when it learns of that."""
+def log_received_responses():
+    """Log each response as soon as this worker has it. All processes of a machine share the monotonic clock."""
     send = model_requests.send
 
-    async def sending(*args):
-        try:
-            return await send(*args)
-        except asyncio.CancelledError:
-            if (details := activity.cancellation_details()) and (details.not_found or details.timed_out):
-                with Path("abandoned.log").open("a") as log:
-                    print(activity.info().workflow_id, file=log)
-            raise
+    async def send_and_log(*args):
+        response = await send(*args)
+        fields = {"run_id": activity.info().workflow_id, "worker": os.environ["OPENAI_API_KEY"], "at": time.monotonic()}
+        with Path("responses.log").open("a") as log:
+            print(json.dumps(fields), file=log)
+        return response
 
-    model_requests.send = sending
+    model_requests.send = send_and_log
 
 
 def make_app(mcp_url, **settings):
@@ -69,7 +68,7 @@ def make_app(mcp_url, **settings):
 
 if url := os.environ.get("CHAOS_MCP_URL"):
     app = make_app(url)
-    note_abandoned_requests()
+    log_received_responses()
 
 if os.environ.get("SABOTAGE"):
     from tests.chaos.sabotage import break_workers

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from tests.chaos.workload import RUNS_IN_QUOTA, number_of, tenant_of
 from tests.support.provider import TOKENS
 
-_SECONDS_TO_RECORD = 2
+# A worker writes a charge as soon as it has the response, but the write may queue behind others on a busy machine.
+_SECONDS_TO_CHARGE = 2
+_SECONDS_BETWEEN_RETRIES = 1  # A worker waits this long before it repeats a write that an outage has failed.
 _IN_TEMPORAL = {
     "completed": {"COMPLETED"},
     "failed": {"FAILED"},
@@ -99,43 +101,48 @@ def versions(evidence):
             yield label, f"used the versions {used}, and the rules allow one of {allowed}"
 
 
-def unconfirmed(evidence):
-    """Responses that may never have been received: their worker was killed, paused or late, or their run stopped."""
-    stopped = {evidence.inputs[run.id] for run in evidence.runs if run.error}
-    abandoned = {evidence.inputs.get(run_id) for run_id in evidence.abandoned}
-    requests = Counter((exchange.label, exchange.turn) for exchange in evidence.exchanges)
-    asked_again, found = {}, []
-    for exchange in reversed(evidence.exchanges):
-        again = asked_again.get((exchange.label, exchange.turn))
-        # The other request may be a stalled worker's, which comes at any time, and not only after the harm.
-        at_risk_until = max(again or 0, exchange.at + _SECONDS_TO_RECORD)
-        harmed = requests[exchange.label, exchange.turn] > 1 and any(
-            began < at_risk_until and exchange.at < ended for began, ended in evidence.disturbed[exchange.worker]
-        )
-        is_last = not again and (exchange.label, exchange.turn + 1) not in asked_again
-        # A late attempt can send its request after the one that replaced it, so either of the two may be the lost one.
-        was_late = again and exchange.label in abandoned
-        if exchange.answered and (harmed or was_late or (exchange.label in stopped and (is_last or again))):
-            found.append(exchange)
-        asked_again[exchange.label, exchange.turn] = exchange.at
-    return found
+def received(evidence):
+    """Return the responses that workers received for runs that are not trials."""
+    real_ids = {run.id for run in evidence.runs if not run.trial}
+    return [response for response in evidence.received if response.run_id in real_ids]
+
+
+def excused(evidence):
+    """Return the received responses whose charge was not yet due when their worker was killed or the round ended."""
+    kills, ended_at = evidence.downtime.kills, evidence.ended_at
+    return [
+        response
+        for response in received(evidence)
+        if min(kills.get(response.worker, ended_at), ended_at) < _charge_due_at(response, evidence.downtime)
+    ]
+
+
+def _charge_due_at(response, downtime):
+    """Return the time by which a living worker must have written the response's charge.
+
+    If the worker is paused or the database goes down before that time, the worker gets its time again afterwards.
+    """
+    due_at = response.at + _SECONDS_TO_CHARGE
+    for began, ended in sorted([*downtime.pauses.get(response.worker, []), *downtime.database_outages]):
+        if began < due_at and response.at < ended:
+            due_at = max(due_at, ended + _SECONDS_BETWEEN_RETRIES + _SECONDS_TO_CHARGE)
+    return due_at
 
 
 def ledger(evidence):
+    """Check that each tree is charged for exactly the responses that were received, apart from excused ones."""
     sent = Counter(tree_of(exchange.label) for exchange in evidence.exchanges if exchange.answered)
-    doubtful = Counter(tree_of(exchange.label) for exchange in unconfirmed(evidence))
+    received_by_tree = defaultdict(list)
+    for response in received(evidence):
+        received_by_tree[tree_of(evidence.inputs[response.run_id])].append(response)
+    excuses = Counter(tree_of(evidence.inputs[response.run_id]) for response in excused(evidence))
     for root_id, tokens in evidence.ledgers.items():
-        in_range = sent[root_id] - doubtful[root_id] <= tokens / TOKENS <= sent[root_id]
-        if not in_range or tokens != evidence.trees[root_id].tree_usage.total_tokens:
-            asked = [
-                (one.label, one.turn, one.worker, round(one.at, 1))
-                for one in evidence.exchanges
-                if tree_of(one.label) == root_id
-            ]
-            yield (
-                root_id,
-                f"was charged for {tokens / TOKENS:g} of {sent[root_id]}, with {doubtful[root_id]} in doubt: {asked}",
-            )
+        responses, charged = received_by_tree[root_id], tokens / TOKENS
+        if not len(responses) - excuses[root_id] <= charged <= len(responses) <= sent[root_id]:
+            counts = f"{sent[root_id]} sent, {len(responses)} received and {excuses[root_id]} excused"
+            yield root_id, f"was charged for {charged:g} responses, with {counts}: {responses}"
+        elif tokens != (of_runs := evidence.trees[root_id].tree_usage.total_tokens):
+            yield root_id, f"has {tokens} tokens in its ledger, and {of_runs} in its runs"
 
 
 def usage(evidence):

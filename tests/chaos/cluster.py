@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from retinue._server.embedded import embedded_server
+from tests.chaos.evidence import Downtime
 from tests.support.postgres import free_port
 
 WORKERS = 3
@@ -18,8 +19,7 @@ WORKERS = 3
 class Cluster:
     def __init__(self, folder, postgres, provider_url, mcp_url, random, sabotage):
         self.harm = Counter()
-        self.disturbed = defaultdict(list)
-        """By a worker's API key: from when to when it was paused, or dead."""
+        self.downtime = Downtime()
         self._folder, self._postgres, self._random, self._port = folder, postgres, random, free_port()
         self.settings = {"temporal": f"127.0.0.1:{self._port}", "database_url": postgres.new_database()}
         self._environment = os.environ | {
@@ -71,7 +71,7 @@ class Cluster:
 
     async def kill_worker(self):
         key, worker = await self._any_worker()
-        self.disturbed[key].append((time.monotonic(), float("inf")))
+        self.downtime.kills[key] = time.monotonic()
         worker.kill()
         await worker.wait()
 
@@ -81,7 +81,7 @@ class Cluster:
         worker.send_signal(signal.SIGSTOP)
         await asyncio.sleep(17)
         worker.send_signal(signal.SIGCONT)
-        self.disturbed[key].append((began, time.monotonic()))
+        self.downtime.pauses.setdefault(key, []).append((began, time.monotonic()))
 
     async def restart_temporal(self):
         await self._server.aclose()  # This kills it.
@@ -89,9 +89,11 @@ class Cluster:
         await self.start_temporal()
 
     async def restart_postgres(self):
+        began = time.monotonic()
         await asyncio.to_thread(self._postgres.crash)
         await asyncio.sleep(self._random.uniform(0, 2))
         await asyncio.to_thread(self._postgres.start)
+        self.downtime.database_outages.append((began, time.monotonic()))
 
     async def close(self):
         for worker in self._workers.values():

@@ -1,4 +1,4 @@
-"""What the checks read: the logs of the provider, the tools and the people, and what Retinue and Temporal hold."""
+"""What the checks read: the logs of the provider, the workers and the people, and what Retinue and Temporal hold."""
 
 import asyncio
 import time
@@ -21,12 +21,35 @@ class Change:
 
 
 @dataclass
+class Downtime:
+    """The times at which workers could not write to the database. A worker is named by its API key."""
+
+    kills: dict = field(default_factory=dict)
+    """The time at which each killed worker was killed."""
+    pauses: dict = field(default_factory=dict)
+    """The start and end of each pause, by worker."""
+    database_outages: list = field(default_factory=list)
+    """The start and end of each outage."""
+
+
+@dataclass
+class ReceivedResponse:
+    """A model's response that a worker logged as received."""
+
+    run_id: str
+    worker: str
+    at: float
+
+
+@dataclass
 class Evidence:
     exchanges: list
-    disturbed: dict
+    downtime: Downtime
     tool_starts: list = field(default_factory=list)
-    abandoned: list = field(default_factory=list)
-    """The run's id, for each request that a worker hung up on because Temporal had timed its attempt out."""
+    received: list = field(default_factory=list)
+    """Every `ReceivedResponse`, including those of trials."""
+    ended_at: float = float("inf")
+    """The time at which the round ended and the reading of the ledgers started."""
     decisions: dict = field(default_factory=dict)
     """By label: the approval's id, and whether it was approved."""
     changes: dict = field(default_factory=lambda: defaultdict(list))
@@ -67,6 +90,7 @@ class Evidence:
 
 
 async def gather(evidence, app):
+    evidence.ended_at = time.monotonic()
     for root_id in evidence.asked_at:
         tree = await persistently(app.runs.get(root_id).show)
         if tree.resumed_as:

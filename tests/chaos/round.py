@@ -15,7 +15,7 @@ from tests.chaos import workload
 from tests.chaos.app import PLAIN_QUEUE, make_app, remote_activity
 from tests.chaos.cluster import Cluster
 from tests.chaos.editor import Editor
-from tests.chaos.evidence import Evidence, gather
+from tests.chaos.evidence import Evidence, ReceivedResponse, gather
 from tests.chaos.outages import persistently
 from tests.support.mcp_raw_server import RawServer
 from tests.support.postgres import running_postgres
@@ -35,7 +35,7 @@ class Round:
         self._seed, self._cluster, self._mcp_server = seed, cluster, mcp_server
         self._models = workload.Models(Random(f"{seed} provider"))
         self._app = make_app(mcp_server.url, **cluster.settings, task_queue="retinue")
-        self.evidence = Evidence(self._models.log, cluster.disturbed)
+        self.evidence = Evidence(self._models.log, cluster.downtime)
         self._editor = Editor(self._app, provider, self._models, self.evidence, Random(f"{seed} editor"))
 
     async def play(self, kinds, harm, is_over):
@@ -160,7 +160,7 @@ class Round:
 async def play(folder, seed, kinds, *, harm=True, sabotage=False, is_over=has_ended):
     """`kinds` has what each tree runs."""
     (folder / "tools.log").touch()
-    (folder / "abandoned.log").touch()
+    (folder / "responses.log").touch()
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(running_postgres())
         provider = await stack.enter_async_context(Provider().serving())
@@ -175,7 +175,8 @@ async def play(folder, seed, kinds, *, harm=True, sabotage=False, is_over=has_en
         await (played := Round(seed, cluster, provider, mcp_server)).play(kinds, harm, is_over)
     starts = list(map(json.loads, (folder / "tools.log").read_text().splitlines()))
     played.evidence.tool_starts = starts + [{"tool": "odd", "label": args["label"]} for args in mcp_server.calls]
-    played.evidence.abandoned = (folder / "abandoned.log").read_text().split()
+    responses = (folder / "responses.log").read_text().splitlines()
+    played.evidence.received = [ReceivedResponse(**json.loads(line)) for line in responses]
     return played.evidence
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from retinue import Retinue
 from retinue_activities.approvals import requesting
+from retinue_activities.model import turn_records
 from retinue_activities.requests.attachments import Attachments
 from retinue_activities.tool_calls import execution
 from retinue_activities.tool_calls.screening import Screening
@@ -36,6 +37,7 @@ VICTIMS = {
 }
 
 ON_A_LABEL_WITHOUT_ROLLOUT = "tree-19"
+MISSING_ONE_CHARGE = "tree-4"  # This tree is cancelled, which does not excuse a missing charge.
 
 
 def break_clients(monkeypatch):
@@ -56,10 +58,12 @@ def break_clients(monkeypatch):
 
 
 def break_workers():
-    def wrap(owner, name, check):
+    def wrap(owner, name, check, victim=None):
+        victim = victim or f"tree-{VICTIMS[check]}"
+
         def patch(wrapper):
             original = getattr(owner, name)
-            setattr(owner, name, lambda *args: wrapper(original, f"tree-{VICTIMS[check]}", *args))
+            setattr(owner, name, lambda *args: wrapper(original, victim, *args))
 
         return patch
 
@@ -96,8 +100,13 @@ def break_workers():
     def charge_twice(charge, victim, tree, run, usage):
         charge(tree, run, usage + usage if tree.root_id == victim else usage)
 
+    @wrap(turn_records, "finish_turn", "the ledger equals the responses", MISSING_ONE_CHARGE)
+    def drop_first_charge(finish_turn, victim, session, started, exchange, reply):
+        is_first = (started.state.run.id, started.state.run.turn) == (victim, 1)
+        return finish_turn(session, started, replace(exchange, usage=None) if is_first else exchange, reply)
+
     @wrap(charges, "add_response", "usage equals the ledger")
-    def drop_charge(add_response, victim, session, run, *charge):
+    def drop_usage(add_response, victim, session, run, *charge):
         return run.root_id == victim or add_response(session, run, *charge)
 
     @wrap(sent_events.Wait, "next_event", "nothing crosses tenants")

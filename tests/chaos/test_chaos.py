@@ -2,7 +2,7 @@ import pytest
 
 from tests.chaos import checks
 from tests.chaos.round import EVALUATED, mixed, play
-from tests.chaos.sabotage import KINDS, ON_A_LABEL_WITHOUT_ROLLOUT, VICTIMS, break_clients
+from tests.chaos.sabotage import KINDS, MISSING_ONE_CHARGE, ON_A_LABEL_WITHOUT_ROLLOUT, VICTIMS, break_clients
 
 pytestmark = pytest.mark.timeout(600)  # Each test plays a whole round, which takes a minute or two.
 
@@ -29,5 +29,6 @@ async def test_each_check_fails_when_what_it_guards_is_broken(tmp_path, monkeypa
     found = checks.violations(await play(tmp_path, seed=1, kinds=KINDS, harm=False, sabotage=True, is_over=is_over))
     expected = {name: {f"tree-{number}"} for name, number in VICTIMS.items()}
     expected["usage equals the ledger"] |= expected["the ledger equals the responses"]
+    expected["the ledger equals the responses"].add(MISSING_ONE_CHARGE)
     expected["versions follow the rules"].add(ON_A_LABEL_WITHOUT_ROLLOUT)
     assert {name: {checks.tree_of(label) for label, _ in broken} for name, broken in found.items()} == expected
