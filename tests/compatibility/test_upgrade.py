@@ -1,6 +1,6 @@
-"""An installation that release 0.1.0's own code has filled, and is still using, is upgraded.
+"""An installation that an earlier release's own code has filled, and may still be using, is upgraded.
 
-`releases/0.1.0.tar.gz` is `git archive` of that release's four packages.
+Each `releases/VERSION.tar.gz` is `git archive` of that release's four packages.
 """
 
 import asyncio
@@ -9,18 +9,20 @@ import os
 import shutil
 import sys
 import uuid
+from collections import Counter
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 from cryptography.fernet import Fernet
-from sqlalchemy import Engine, event, update
+from sqlalchemy import Engine, NullPool, create_engine, event, update
 
 from retinue._server.embedded import embedded_server
 from retinue_registry.common.system import now
+from retinue_registry.store.sql import engines
 from retinue_registry.store.sql.tables import OutboxRow
-from tests.compatibility import scenes
+from tests.compatibility import released_worker, released_worker_0_2, scenes
 from tests.compatibility.record import RECORDINGS
-from tests.compatibility.released_worker import add_refunder
 from tests.support.dumps import dump
 from tests.support.processes import Cli
 from tests.support.refusals import refused
@@ -48,14 +50,14 @@ def settings(request, temporal, tmp_path, monkeypatch):
     monkeypatch.setenv("RETINUE_ENCRYPTION_KEYS", Fernet.generate_key().decode())
 
 
-@pytest.fixture
-async def released(settings, tmp_path):
-    """Yield the old worker's process. Its `runs` attribute holds the runs that it has printed."""
-    shutil.unpack_archive(HERE / "releases/0.1.0.tar.gz", code := tmp_path / "released", filter="data")
+@asynccontextmanager
+async def running_on_release(version, folder, script, *arguments):
+    """Yield a process that runs the script on the release's code, and writes its errors to `released.log`."""
+    shutil.unpack_archive(HERE / f"releases/{version}.tar.gz", code := folder / "released", filter="data")
     path = [code, code / "workflows", code / "activities", code / "registry", HERE.parents[1]]
-    with (tmp_path / "released.log").open("w") as log:
+    with (folder / "released.log").open("w") as log:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "tests.compatibility.released_worker", RECORDINGS / "0.1.0/definitions.yaml"),
+            *(sys.executable, "-m", script.__name__, *arguments),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
@@ -63,12 +65,30 @@ async def released(settings, tmp_path):
             limit=2**24,
         )
     try:
-        process.runs = json.loads(await process.stdout.readline() or pytest.fail(Path(log.name).read_text()))
         yield process
     finally:
         if process.returncode is None:
             process.kill()
         await process.wait()
+
+
+@pytest.fixture
+async def released(settings, tmp_path):
+    """Yield the process of release 0.1.0's worker. Its `runs` attribute holds the runs that it has printed."""
+    async with running_on_release("0.1.0", tmp_path, released_worker, RECORDINGS / "0.1.0/definitions.yaml") as process:
+        process.runs = json.loads(await process.stdout.readline() or pytest.fail(Path("released.log").read_text()))
+        yield process
+
+
+def run_ids_to_wake_in_0_2():
+    """Return the ids of the runs that each of release 0.2.0's two columns asks to wake."""
+    engine = create_engine(engines.parse_url(os.environ["RETINUE_DATABASE_URL"]), poolclass=NullPool)
+    queries = [
+        "SELECT id FROM retinue_runs WHERE wake_requested_at IS NOT NULL",
+        "SELECT run_id FROM retinue_event_waits WHERE sent_at IS NOT NULL",
+    ]
+    with engine.connect() as connection:
+        return [set(connection.exec_driver_sql(query).scalars()) for query in queries]
 
 
 def as_released(value, released):
@@ -152,7 +172,7 @@ async def test_runs_in_every_waiting_state_finish_on_the_new_code_and_pay_once_e
     assert await released.wait() == 0
     await Cli(tmp_path).ok("db", "upgrade")
     app, called = scenes.make_app(), []
-    add_refunder(app)
+    released_worker.add_refunder(app)
 
     @app.on("run.ended")
     def mail(event):
@@ -218,3 +238,49 @@ async def test_old_trees_are_cases_and_an_old_worker_runs_no_tool_of_a_trial(rel
 
     assert [(case.outcome, case.changed) for result in results for case in result.cases] == [("passed", False)] * 4
     assert ran.read_text() == paid_before
+
+
+@pytest.mark.slow
+@pytest.mark.database
+@pytest.mark.sweeper
+async def test_runs_that_0_2_0_left_in_flight_finish_and_run_each_tool_once(settings, tmp_path):
+    async with running_on_release("0.2.0", tmp_path, released_worker_0_2) as process:
+        assert await process.wait() == 0, Path("released.log").read_text()
+    decided, sent = await asyncio.to_thread(run_ids_to_wake_in_0_2)
+    assert ("approved" in decided, sent) == (True, {"sent", "items"})
+
+    app = released_worker_0_2.make_app(think="Thought.")
+    assert await app._engine.database.upgrade()
+
+    async def ended_runs():
+        return {run.id: (run.status, run.output) for run in await app.runs.list() if run.status.ended}
+
+    async def woke_without_a_new_signal():
+        return {"approved", "sent"} <= set(await ended_runs()) and "after a" in Path("tools.log").read_text()
+
+    async def all_have_ended():
+        return len(await ended_runs()) == len(await app.runs.list())
+
+    assert await ended_runs() == {}
+    async with app, app.worker():
+        await eventually(woke_without_a_new_signal)
+        assert {"undecided", "queued", "unsent", "items"}.isdisjoint(await ended_runs())
+        [approval] = await app.approvals.list()
+        await app.approvals.approve(approval.id)
+        await app.events.send("paid:b", "B")
+        await app.events.send("paid:c", "C")
+        await eventually(all_have_ended)
+
+    assert await ended_runs() == {
+        "approved": ("completed", "Paid."),
+        "undecided": ("completed", "Paid."),
+        "queued": ("completed", "Thought."),
+        "sent": ("completed", "A"),
+        "unsent": ("completed", "B"),
+        "items": ("completed", ["noted"] * 3),
+        "thinking": ("completed", "Thought."),
+        "sleeping": ("completed", "Thought."),
+    }
+    # The queued run calls no tool, because the scripted model counts the earlier turns of its conversation.
+    once_each = dict.fromkeys(["before a", "before b", "after a", "after b", "after c"], 1)
+    assert Counter(Path("tools.log").read_text().splitlines()) == {"pay": 2, "think": 2, **once_each}
