@@ -17,6 +17,7 @@ from retinue._server.embedded import embedded_server
 from retinue_activities.upkeep import sweeper
 from retinue_registry.common import system
 from retinue_registry.store.sql.database import Database
+from tests.store.stored_runs import StoredRuns
 from tests.support import shortcuts, sql_guard
 from tests.support.clock import Clock
 from tests.support.postgres import running_postgres
@@ -43,7 +44,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow"):
             continue
-        if "cli" in item.fixturenames:
+        if "cli" in item.fixturenames or "Cli" in item.function.__code__.co_names:
             item.add_marker(pytest.mark.xdist_group("cli"))
         elif "anthropic" in item.name:
             item.add_marker(pytest.mark.xdist_group("anthropic"))
@@ -165,6 +166,11 @@ def app(tmp_path, migrated_database_url):
     app = Retinue(state_dir=tmp_path / "state", database_url=migrated_database_url)
     yield app
     app._engine.database.close()
+
+
+@pytest.fixture
+def stored(app):
+    return StoredRuns(app)
 
 
 @pytest.fixture

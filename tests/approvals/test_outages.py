@@ -33,7 +33,7 @@ import asyncio, os, signal, sys
 from retinue import Retinue
 from retinue_activities.upkeep.executions import Executions
 
-Executions.wake = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+Executions.signal = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 asyncio.run(Retinue().approvals.approve(sys.argv[1]))
 """
 

@@ -125,7 +125,7 @@ class FlowHarness:
         for flow in self._open.values():
             flow.has_changed |= bool(flow.timer and flow.timer.at <= now())
             if flow.id in woken:
-                wakeups.take_for_run(session, flow.id)
+                wakeups.take_for_run(session, flow.id, list(flow.in_flight))
                 flow.has_changed = True
                 for approval_id in approvals.closed_among(session, flow.id, list(flow.in_flight)):
                     if launch := flow.awaited_approvals.pop(approval_id, None):

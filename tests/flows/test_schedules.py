@@ -7,13 +7,14 @@ from cryptography.fernet import Fernet
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 
 from retinue import CompilationError, Retinue, ScheduleDefinition
+from retinue_activities import wire
 from retinue_activities.runs.scheduled import start_scheduled
 from retinue_activities.upkeep import schedule_sync
 from retinue_activities.upkeep.schedule_sync import describe, sync_schedules
 from retinue_registry.common.system import now
 from retinue_registry.common.times import format_long_time
 from retinue_registry.store import schedules
-from tests.flows.harness import as_activity
+from tests.support.activities import environment_of
 from tests.support.dumps import dump
 from tests.support.processes import Cli
 from tests.support.refusals import refused
@@ -52,7 +53,9 @@ async def schedule(world, **fields):
 async def fire(app, due_at):
     """Do what a worker does when Temporal starts the workflow of the schedule `tick` for this time."""
     run_id = f"tick-{due_at:%Y-%m-%dT%H:%M:%SZ}"
-    await as_activity(run_id, start_scheduled, app._engine.installation, "tick", now())
+    await environment_of(run_id, workflow_type=wire.FLOW_WORKFLOW).run(
+        start_scheduled, app._engine.installation, "tick", now()
+    )
 
 
 async def shown_when(world, condition, name="tick"):

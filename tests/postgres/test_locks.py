@@ -1,7 +1,7 @@
 """Trees that a frozen process has locked, and connections that are shared or lost."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import psycopg
 import pytest
@@ -9,6 +9,8 @@ from alembic import command
 
 from retinue import Retinue
 from retinue.testing import call
+from retinue_registry.store.sql import database
+from retinue_registry.store.tree import run_state
 from tests.support.postgres import running_pgbouncer
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
@@ -102,3 +104,19 @@ async def test_an_upgrade_gives_way_to_a_transaction_that_locks_in_another_order
         await eventually(lambda: observer.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
         await asyncio.to_thread(worker.execute, "SELECT FROM retinue_trees, retinue_events")
     assert await upgrading
+
+
+async def test_a_client_that_freezes_inside_a_pipeline_loses_its_locks(stored, database_url, monkeypatch):
+    monkeypatch.setattr(database, "_FROZEN_SECONDS", 0.1)
+    monkeypatch.setattr(database, "_LONGEST_LOCK_PAUSE_SECONDS", 0.01)
+    await stored.start(id="r")
+    with closing(psycopg.connect(database_url)) as frozen, closing(psycopg.connect(database_url)) as idle:
+        idle.execute("SELECT 1 FROM retinue_runs")
+        frozen.execute("SELECT 1 FROM retinue_trees FOR UPDATE")
+        frozen.pgconn.enter_pipeline_mode()
+        frozen.pgconn.send_query_params(b"UPDATE retinue_trees SET runs = 7", None)
+        frozen.pgconn.send_flush_request()  # No Sync follows.
+        frozen.pgconn.flush()
+
+        assert (await stored.database.write(run_state.lock, "r")).tree.runs == 0
+        assert idle.execute("SELECT 1").fetchone() == (1,)

@@ -66,7 +66,7 @@ async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(make
     monkeypatch.setattr(runs, "open_descendants", search)
     world = await make_world()  # The sweeper picks its queries when the worker starts, so the patches come first.
     database, admitted, stopped = world.app._engine.database, asyncio.Event(), asyncio.Event()
-    write = database.write
+    write = database.write_in_group
 
     async def pause_after_admitting(*work, **options):
         result = await write(*work, **options)
@@ -75,7 +75,7 @@ async def test_stopping_a_root_cancels_the_children_that_wait_to_be_started(make
             await stopped.wait()
         return result
 
-    monkeypatch.setattr(database, "write", pause_after_admitting)
+    monkeypatch.setattr(database, "write_in_group", pause_after_admitting)
     await world.agent("leaf", hang)
     await world.caller("top", "leaf", mode=mode, times=5)
     handle = await world.start("top")

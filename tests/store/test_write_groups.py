@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from retinue_registry.store.approvals import approvals
 from retinue_registry.store.runs import runs
 from retinue_registry.store.tree import events, run_state, wakeups
 
@@ -49,3 +50,25 @@ async def test_a_write_that_raises_changes_nothing_wakes_nobody_and_fails_no_oth
 
     assert (first[1], type(failed), last[1], await logged_turns(database)) == (1, LookupError, 2, [1, 2])
     assert (woken, await database.read(wakeups.any_pending)) == ([], False)
+
+
+async def test_an_approval_is_stored_when_its_group_is_rolled_back_and_run_again(database, stored):
+    asked = approvals.Request("r#1.0", None, "pay", {}, None, None, None, None, False, False)
+    draft = approvals.draft(await database.read(run_state.read, "r"), asked)
+
+    def ask(session):
+        return approvals.request(session, run_state.lock(session, "r"), draft)
+
+    def fail(session):
+        raise LookupError
+
+    await asyncio.gather(*(database.write_in_group("r", work) for work in (ask, fail)), return_exceptions=True)
+    assert (await database.read(approvals.find, "r", "r#1.0")).id == draft.id
+
+
+async def test_a_refresh_leaves_the_wake_up_of_a_call_that_it_does_not_report(database):
+    await database.write(lambda session: wakeups.request(session, runs.find(session, "r"), call_key="later"))
+    await database.write(wakeups.take_for_run, "r", ["earlier"])
+    assert await database.read(wakeups.any_pending)
+    await database.write(wakeups.take_for_run, "r", ["earlier", "later"])
+    assert not await database.read(wakeups.any_pending)

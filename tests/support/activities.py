@@ -18,8 +18,12 @@ def next_position():
 
 async def run_activity(run_id, method, argument, *, position=None, attempt=1, is_local=False):
     """Run one attempt of the activity for this run, and return its reply as JSON."""
+    with_position = wire.plain(argument) | {wire.POSITION: position or next_position()}
+    return await environment_of(run_id, attempt=attempt, is_local=is_local).run(method, with_position)
+
+
+def environment_of(run_id, **info):
+    """Return an environment whose `run` calls a function as an activity of the run's workflow."""
     environment = ActivityEnvironment()
-    environment.info = replace(
-        environment.info, workflow_id=run_id, attempt=attempt, is_local=is_local, started_time=now()
-    )
-    return await environment.run(method, wire.plain(argument) | {wire.POSITION: position or next_position()})
+    environment.info = replace(environment.info, workflow_id=run_id, started_time=now(), **info)
+    return environment

@@ -2,14 +2,8 @@ import pytest
 
 from retinue.testing import call
 from retinue_activities.upkeep import hook_dispatcher
-from tests.store.stored_runs import StoredRuns
 from tests.support.provider import fail, hang
 from tests.support.scripts import report
-
-
-@pytest.fixture
-def stored(app):
-    return StoredRuns(app)
 
 
 @pytest.fixture

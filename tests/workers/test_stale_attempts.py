@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from temporalio.exceptions import ApplicationError
@@ -15,7 +16,7 @@ from retinue_activities.runs import activities as lifecycle
 from retinue_activities.runtime import fence
 from retinue_activities.tools.context import ToolError
 from retinue_registry.records.events import NewEvent
-from retinue_registry.records.runs import ALREADY_ENDED, AttemptToken
+from retinue_registry.records.runs import ALREADY_ENDED, DEADLINE_PASSED, AttemptToken
 from retinue_registry.store.runs import runs
 from retinue_registry.store.tree import sent_events
 from tests.support.activities import next_position, run_activity
@@ -261,3 +262,21 @@ async def test_a_worker_that_was_frozen_before_claiming_a_local_tool_does_not_sp
             await eventually(Path("paying").exists)
             frozen.send_signal(signal.SIGCONT)
             assert heard(await handle.result()) == ["paid"]
+
+
+async def test_a_deadline_that_comes_just_after_the_answer_leaves_the_run_completed(direct):
+    await direct.agent("a", "done")
+    await (run := await direct.open("a")).turn()
+
+    stop_run = lifecycle.LifecycleActivities(direct.installation, None, None).stop_run
+    assert await run_activity(run.id, stop_run, DEADLINE_PASSED) == {"status": "completed", "output": "done"}
+    assert (await direct.installation.database.read(runs.find, run.id)).stop is None
+
+
+async def test_a_response_is_charged_when_storing_it_fails(direct, monkeypatch):
+    monkeypatch.setattr(turn_records, "_store_response", Mock(side_effect=LookupError))
+    await direct.agent("a", "done")
+    run = await direct.open("a")
+    with pytest.raises(LookupError):
+        await run.turn()
+    assert (await run.show()).usage.total_tokens == TOKENS

@@ -17,7 +17,6 @@ class DeferredWork:
     """Slow work for one step. The work writes its result to the step's row, where the flow's next advance reads it."""
 
     row: StepRow
-    """The step's row, as it was when the work was deferred."""
 
     async def run(self, database: Database) -> None:
         raise NotImplementedError

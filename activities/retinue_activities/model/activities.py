@@ -85,11 +85,12 @@ class ModelActivities:
         )
         if started.response:
             return await self._finish(started, prompt, Exchange(started.agent.model, now(), started.response))
-        started = await self._with_history(started)
-        exchange = await self._asker.ask(started, prompt)
-        if exchange.failure:
-            await self._retry_or_fail(started, exchange, exchange.failure)
-        return await asyncio.shield(detach(self._finish(started, prompt, exchange)))
+        async with self._exchanges.charging_all(started):
+            started = await self._with_history(started)
+            exchange = await self._asker.ask(started, prompt)
+            if exchange.failure:
+                await self._retry_or_fail(started, exchange, exchange.failure)
+            return await asyncio.shield(detach(self._finish(started, prompt, exchange)))
 
     async def _with_history(self, started: StartedTurn) -> StartedTurn:
         """Return the turn with its history loaded up to the newest message, and cut to the agent's history limit."""

@@ -114,7 +114,7 @@ class Asker:
             return exchange
         if files and variant.attachments and variant.attachments is not files:
             refused = sorted(variant.attachments.left_out.keys() - files.left_out.keys())
-            await self._exchanges.record(turn_records.record_refused_files, started, exchange, refused)
+            await self._exchanges.record(turn_records.add_event, started, "files.refused", handles=refused)
         elif variant is not first:
             self._refused_schemas[_schema_key(started)] = True
         return (

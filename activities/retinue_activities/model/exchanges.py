@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from pydantic_ai.models import Model
@@ -12,6 +13,7 @@ from retinue_activities.app.fair_semaphore import QueueFull
 from retinue_activities.app.installation import Installation
 from retinue_activities.model import turn_records
 from retinue_activities.model.turn import Exchange, StartedTurn
+from retinue_activities.model.turn_records import charge
 from retinue_activities.requests import model_requests
 from retinue_activities.requests.failures import Failure, Reason, failure_of_error, failure_of_reply
 from retinue_activities.requests.live_text import LiveText
@@ -21,7 +23,6 @@ from retinue_activities.runtime.user_code import detach
 from retinue_activities.transcripts import transcript
 from retinue_registry.common.system import now
 from retinue_registry.definitions.models import ModelBinding
-from retinue_registry.store.tree.fencing import OtherExecution, Superseded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,33 +42,35 @@ class Exchanges:
     ) -> Exchange:
         """Wait for a slot at the provider, send the request, and return the response or the failure."""
         async with self._provider_slot(started, binding):
-            exchange = await self._send(binding, request, live)
+            started.exchanges.append(exchange := await self._send(binding, request, live))
             # Charge before the slot is released, so that the next request's quota check includes this one.
             if self._may_queue_under_quota(started, binding):
-                await self.record(turn_records.charge, started, exchange)
+                await self.record(charge, started, exchange)
         return exchange
 
-    async def record(
-        self,
-        work: Callable[Concatenate[Session, StartedTurn, Exchange, P], T],
-        started: StartedTurn,
-        exchange: Exchange,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> T:
-        """Run `work`, which records an exchange, in a fenced write that outlasts an outage and a cancellation.
-
-        If the fence refuses the write, the exchange is still charged, because its tokens were spent.
-        """
-
-        async def write() -> T:
-            try:
-                return await fence.write(self._database, work, started, exchange, *args, **kwargs)
-            except (Superseded, OtherExecution):
-                await fence.write_unfenced(self._database, turn_records.charge, started, exchange)
-                raise
-
+    async def record(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work` in a fenced write that outlasts both a database outage and the activity's cancellation."""
+        write = partial(fence.write, self._database, work, *args, **kwargs)
         return await asyncio.shield(detach(retry_through_outages(write)))
+
+    @asynccontextmanager
+    async def charging_all(self, started: StartedTurn) -> AsyncIterator[None]:
+        """Make sure that every response which the block receives is charged, however the block ends.
+
+        A response is normally charged by the write that stores it. That write may never commit, because the fence
+        refuses it, the run is cancelled or an error comes first, but the tokens were spent all the same.
+        """
+        try:
+            yield
+        except BaseException as error:
+            charges = [
+                detach(retry_through_outages(partial(fence.write_unfenced, self._database, charge, started, exchange)))
+                for exchange in started.exchanges
+                if exchange.usage and not exchange.receipt.is_stored
+            ]
+            if charges and not isinstance(error, asyncio.CancelledError):  # An outage must not hold up a cancel.
+                await asyncio.wait(charges)
+            raise
 
     async def _send(self, binding: ModelBinding, request: model_requests.Request, live: LiveText | None) -> Exchange:
         sent_at = now()

@@ -35,6 +35,8 @@ class StartedTurn:
     """The quotas that limit the request's tokens or cost."""
     summary_id: str | None = None
     """The id of the summary at the start of `history`, if there is a summary."""
+    exchanges: list["Exchange"] = field(default_factory=list)
+    """The requests that this attempt has made so far."""
 
     @property
     def needs_price(self) -> bool:
@@ -55,6 +57,8 @@ class Receipt:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     may_be_stored: bool = False
     """True once any transaction has tried to store the receipt, whether or not that transaction committed."""
+    is_stored: bool = False
+    """True once a transaction that stored the receipt is known to have committed."""
 
 
 @dataclass(frozen=True)

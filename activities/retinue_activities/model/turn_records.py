@@ -7,6 +7,7 @@ that stores an answer also ends the run.
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from pydantic_ai.messages import ModelResponse
@@ -28,7 +29,7 @@ from retinue_registry.records.runs import ALREADY_ENDED, Outcome, RunStatus
 from retinue_registry.records.usage import Quota
 from retinue_registry.store import evals
 from retinue_registry.store.runs import runs
-from retinue_registry.store.sql import observations
+from retinue_registry.store.sql import after_commit, observations
 from retinue_registry.store.sql.tables import EvalRow, RunRow, TreeRow
 from retinue_registry.store.tree import carry_over, events, ledger, run_state, streaming
 from retinue_registry.store.usage import charges, enforcement
@@ -194,11 +195,6 @@ def record_trimming(session: Session, started: StartedTurn, messages_sent: int) 
     add_event(session, started, "history.trimmed", messages=len(started.history.messages), messages_sent=messages_sent)
 
 
-def record_refused_files(session: Session, started: StartedTurn, _: Exchange, handles: Sequence[str]) -> None:
-    """Add the `files.refused` event, which names the files that had to be left out of a request."""
-    add_event(session, started, "files.refused", handles=handles)
-
-
 def add_event(session: Session, started: StartedTurn, kind: str, /, **details: Any) -> None:
     """Add an event that names the current model and turn to the run's log, unless the run has ended."""
     if not (state := current_run.lock(session)).has_ended:
@@ -230,6 +226,7 @@ def charge(session: Session, started: StartedTurn, exchange: Exchange) -> run_st
     state = run_state.lock(session, started.state.run.id)
     receipt = exchange.receipt
     may_exist, receipt.may_be_stored = receipt.may_be_stored, True
+    after_commit.of(session).callbacks.append(partial(setattr, receipt, "is_stored", True))
     if exchange.usage and charges.add_receipt(session, state.tree.root_id, receipt.id, may_exist=may_exist):
         ledger.charge(state.tree, state.run, exchange.usage)
         charges.add_response(session, state.run, state.tree.user, str(exchange.model), exchange.usage)

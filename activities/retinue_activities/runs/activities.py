@@ -22,7 +22,7 @@ from retinue_activities.tool_calls.recording import TurnStarter
 from retinue_activities.upkeep.executions import Executions
 from retinue_registry.common import limits
 from retinue_registry.common.system import now
-from retinue_registry.records.runs import ALREADY_ENDED, CUT_OFF, DEADLINE_PASSED, Outcome
+from retinue_registry.records.runs import ALREADY_ENDED, CANCELLED, CUT_OFF, DEADLINE_PASSED, Outcome
 from retinue_registry.store.approvals import approvals
 from retinue_registry.store.content import texts
 from retinue_registry.store.runs import conversations, runs
@@ -33,12 +33,15 @@ from retinue_registry.store.tree.fencing import OtherExecution
 T = TypeVar("T")
 
 _EXTERNAL_STARTER = "temporal"  # A workflow's input is not authenticated, so it cannot say who started the run.
+_COMPILED_KEPT = 10_000
 _SMALLEST_PART_BYTES = 100  # Every step and run takes at least this many bytes as JSON.
 
 
 class LifecycleActivities:
     def __init__(self, installation: Installation, search: SearchAttributes, start_turn: TurnStarter) -> None:
         self._start_turn = start_turn
+        self._compiled: set[int] = set()
+        """The hashes of definitions that this worker can run. The run of any other may fail before its first turn."""
         self._search = search
         self._installation = installation
         self._database = installation.database
@@ -57,6 +60,9 @@ class LifecycleActivities:
             for tool in plan.definition.tool_references().values():
                 self._installation.tools.require(tool)
             await self._installation.compile(plan.definition)
+        if len(self._compiled) >= _COMPILED_KEPT:
+            self._compiled.clear()
+        self._compiled.add(hash(plan.definition))
         if plan.definition.kind == "flow" and opening.continues is None:
             await check_pins(self._installation, plan.definition)
         if plan.labels and not await self._search.are_usable(activity.client(), with_label=True):
@@ -66,10 +72,10 @@ class LifecycleActivities:
     def _open(self, session: Session, opening: wire.OpenRequest, searchable: bool) -> wire.Plan | Outcome | None:
         """Open the run. If an agent's first turn is all that comes next, start that turn in the same transaction."""
         plan = _open(session, opening, searchable)
-        if isinstance(plan, wire.Plan) and plan.definition.kind == "agent":
-            has_tools = all(map(self._installation.tools.find, plan.definition.tool_references().values()))
-            if has_tools and not (opening.continues or plan.queued or plan.tasks):
-                self._start_turn(session, wire.TurnRequest(turn=1, results=[]))
+        if not isinstance(plan, wire.Plan) or opening.continues or plan.queued or plan.tasks:
+            return plan
+        if plan.definition.kind == "agent" and hash(plan.definition) in self._compiled:
+            self._start_turn(session, wire.TurnRequest(turn=1, results=[]))
         return plan
 
     async def _record_external_start(self, opening: wire.OpenRequest) -> None:
@@ -91,11 +97,15 @@ class LifecycleActivities:
 
     @implements(wire.STOP_RUN)
     async def stop_run(self, reason: Outcome) -> Outcome:
-        """Flag the run to stop, cancel everything under it, and return the first stop reason that the run was given."""
+        """Flag the run to stop, cancel everything under it, and return the first stop reason that the run was given.
+
+        If the run has completed meanwhile, return that outcome instead.
+        """
         if (run := await self._write_even_after_reset(_stop, reason)) is None:
             return reason
-        await Executions(activity.client(), self._database).cancel_flagged(run)
-        return run.stop or reason
+        if run.stop:
+            await Executions(activity.client(), self._database).cancel_flagged(run)
+        return run.outcome if run.outcome and run.outcome.error is None else run.stop or reason
 
     @implements(wire.CLOSE_RUN)
     async def close_run(self, outcome: Outcome) -> wire.ClosedRun:
@@ -136,6 +146,8 @@ def _stop(session: Session, reason: Outcome) -> RunRow | None:
         return None
     if state.run.outcome and (reason == ALREADY_ENDED or current_run.is_other_execution(state.run)):
         return None
+    if state.run.outcome and state.run.outcome.error is None and reason != CANCELLED:
+        return state.run  # The answer came first. Only a cancel reaches the background tasks of a completed run.
     return runs.request_stop(session, state.run.id, reason)
 
 
@@ -223,7 +235,7 @@ def _as_restart(session: Session, task: carry_over.InheritedTask, new_run: RunRo
 
 def _refresh(session: Session, request: wire.RefreshRequest) -> wire.Refreshed:
     state = current_run.lock(session)
-    wakeups.take_for_run(session, state.run.id)
+    wakeups.take_for_run(session, state.run.id, request.open_calls)
     if outcome := state.stop_reason or (
         DEADLINE_PASSED if request.passed and request.passed == state.deadline else None
     ):

@@ -78,14 +78,15 @@ def _split_step_key(key: str) -> tuple[str | None, int | None]:
 
 
 def request(
-    session: Session, state: run_state.RunState, row: ApprovalRow, rule_id: str | None = None
+    session: Session, state: run_state.RunState, drafted: ApprovalRow, rule_id: str | None = None
 ) -> ApprovalRow | Outcome:
     """Store a drafted approval and return it: as approved if `rule_id` names a standing rule, otherwise as pending.
 
     If the call already has an approval, return that approval. If the run is stopping or may not ask for approval,
     return the outcome with which the run must end.
     """
-    run = state.run
+    # The draft is copied, because a row that a rolled-back transaction has stored would not be inserted again.
+    run, row = state.run, ApprovalRow(**dict(drafted))
     if found := state.stop_reason or find(session, run.id, row.call_key):
         return found
     row.approvers_digest = digests.of(session, row.approvers)
@@ -152,7 +153,7 @@ def decide(session: Session, approval_id: str, decision: Decision, actor: Actor)
         raise RetinueError("approval_closed", f"The run '{row.run_id}' has stopped, so nothing is left to decide.")
     row.decision, row.decided_by = decision, actor.name
     _close(session, state, row, ApprovalStatus.APPROVED if decision.approved else ApprovalStatus.REJECTED)
-    wakeups.request(session, state.run)
+    _wake_asker(session, state, row)
     if decision.remember:
         rules.add(session, state.run.name, row, decision, actor)
 
@@ -188,7 +189,7 @@ def expire_now(session: Session, approval_id: str) -> None:
     state = run_state.lock(session, row.run_id)
     if row.status == ApprovalStatus.PENDING:
         row.expires_at = now()
-        wakeups.request(session, state.run)
+        _wake_asker(session, state, row)
         _close(session, state, row, ApprovalStatus.EXPIRED)
 
 
@@ -228,9 +229,16 @@ def closed_among(session: Session, run_id: str, call_keys: Sequence[str]) -> lis
 
 
 def acknowledge(session: Session, run: RunRow, call_key: str) -> None:
-    """Report to telemetry that the run has acted on the decision, expiry or withdrawal of a call's approval."""
+    """Note that the run has acted on a call's closed approval: take its wake-up, and report it to telemetry."""
     if row := find(session, run.id, call_key):
+        wakeups.take_for_call(session, run.id, call_key)
         observations.add(session, observations.ApprovalAcknowledged(run, row))
+
+
+def _wake_asker(session: Session, state: run_state.RunState, row: ApprovalRow) -> None:
+    """Wake the workflow that waits for this approval. If a step waits in the database, `_close` wakes that step."""
+    if not row.parked_step:
+        wakeups.request(session, state.run, call_key=row.call_key)
 
 
 def _close(session: Session, state: run_state.RunState, row: ApprovalRow, status: ApprovalStatus) -> None:

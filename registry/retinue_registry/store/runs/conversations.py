@@ -3,6 +3,8 @@
 Conversation ids are separate for each tenant.
 """
 
+from typing import Any
+
 from sqlmodel import Session, col, select
 
 from retinue_registry.common.errors import RetinueError
@@ -58,7 +60,8 @@ def leave(session: Session, run: RunRow) -> None:
         return
     if run.input_sent:
         conversation.head = run.head
-    if (following := _first_open(session, run)) and following.queued:
+    # The next run may be outside the scope of the user whose run has ended.
+    if (following := _first_open(session, run, **scopes.UNSCOPED)) and following.queued:
         wakeups.request(session, following)
 
 
@@ -79,6 +82,7 @@ def lock_if_any(session: Session, run: RunRow) -> ConversationRow | None:
     return session.get(ConversationRow, key, with_for_update=True, populate_existing=True, execution_options=options)
 
 
-def _first_open(session: Session, run: RunRow) -> RunRow | None:
+def _first_open(session: Session, run: RunRow, **options: Any) -> RunRow | None:
     query = select(RunRow).where(RunRow.conversation == run.conversation, RunRow.tenant == run.tenant)
-    return session.exec(query.where(col(RunRow.ended_at).is_(None)).order_by(col(RunRow.place)).limit(1)).first()
+    query = query.where(col(RunRow.ended_at).is_(None)).order_by(col(RunRow.place))
+    return session.exec(query.limit(1), execution_options=options).first()

@@ -28,7 +28,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _THREADS = 8
-_LOCK_WAIT_SECONDS = 90  # This is longer than PostgreSQL lets a frozen process keep its locks.
+_FROZEN_SECONDS = 60  # A frozen process keeps its locks for this long.
+_LOCK_WAIT_SECONDS = 90
 _LONGEST_LOCK_PAUSE_SECONDS = 2.0
 _WAKE_WAIT_SECONDS = 2
 
@@ -112,6 +113,8 @@ class Database:
             except _LockBusy:
                 if time.monotonic() > give_up_at:
                     raise self._unavailable("another transaction has held a lock for over a minute") from None
+            if pause == _LONGEST_LOCK_PAUSE_SECONDS:
+                await self.read(lambda session: pipeline.end_frozen_transactions(session.connection(), _FROZEN_SECONDS))
             pause = min(4 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
             await asyncio.sleep(random.uniform(pause / 2, pause))
 

@@ -7,7 +7,7 @@ statement, and rolls the transaction back as usual.
 
 from typing import Any
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, event, text
 
 NO_RESULT: dict[str, Any] = {"has_no_result": True}
 """The execution options of a statement whose rows and row count are not read. An INSERT needs no such options."""
@@ -77,3 +77,17 @@ def _send(driver_connection: Any, held: list[tuple[str, Any]]) -> None:
     statements, held[:] = held[:], []
     for sql, parameters in statements:
         driver_connection.execute(sql, parameters)
+
+
+def end_frozen_transactions(connection: Connection, frozen_seconds: float) -> None:
+    """End the sessions that hold locks on Retinue's tables, and whose client froze in the middle of a pipeline.
+
+    PostgreSQL counts such a session as active, so `idle_in_transaction_session_timeout` would never end it.
+    """
+    frozen = """
+        SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE datname = current_database() AND usename = current_user AND state = 'active' AND wait_event = 'ClientRead'
+        AND state_change < now() - make_interval(secs => :seconds)
+        AND pid IN (SELECT pid FROM pg_locks JOIN pg_class ON oid = relation WHERE starts_with(relname, 'retinue_'))
+    """
+    connection.execute(text(frozen), {"seconds": frozen_seconds})

@@ -30,15 +30,27 @@ class _Run(Protocol):
     def task_queue(self) -> str: ...
 
 
-def request(session: Session, run: _Run, step_key: str = "") -> None:
-    """Wake the run's workflow after this transaction commits. With a `step_key`, the flow also re-checks that step."""
-    inserts.append(session, WakeupRow, run_id=run.id, step_key=step_key, task_queue=run.task_queue)
+def request(session: Session, run: _Run, step_key: str = "", call_key: str = "") -> None:
+    """Wake the run's workflow after this transaction commits.
+
+    `step_key` names a step that the flow must re-check, and `call_key` a call whose approval has closed.
+    """
+    inserts.append(session, WakeupRow, run_id=run.id, step_key=step_key, call_key=call_key, task_queue=run.task_queue)
     after_commit.of(session).runs_to_wake.add(run.id)
 
 
-def take_for_run(session: Session, run_id: str) -> None:
-    """Delete the wake-ups that concern the whole run. Call this before reading what the workflow may wait for."""
-    session.connection().execute(_REMOVE.where(col(WakeupRow.step_key) == ""), {"run": run_id})
+def take_for_run(session: Session, run_id: str, call_keys: Sequence[str] = ()) -> None:
+    """Delete the wake-ups that concern the whole run or these calls. Call this before reading what has changed.
+
+    The wake-ups of other calls stay, because the caller's reply to the workflow will not mention those calls.
+    """
+    is_taken = (col(WakeupRow.step_key) == "") & col(WakeupRow.call_key).in_(["", *call_keys])
+    session.connection().execute(_REMOVE.where(is_taken), {"run": run_id})
+
+
+def take_for_call(session: Session, run_id: str, call_key: str) -> None:
+    """Delete the wake-ups of a call that has ended, and so waits for nothing."""
+    session.connection().execute(_REMOVE.where(col(WakeupRow.call_key) == call_key), {"run": run_id})
 
 
 def take_for_steps(session: Session, run_id: str) -> list[str]:

@@ -21,6 +21,7 @@ def upgrade() -> None:
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
         sa.Column("run_id", sa.String, nullable=False),
         sa.Column("step_key", sa.String, nullable=False),
+        sa.Column("call_key", sa.String, nullable=False),
         sa.Column("task_queue", sa.String, nullable=False),
         sa.Column("is_repeated", sa.Boolean, nullable=False),
         sqlite_autoincrement=True,
@@ -28,14 +29,14 @@ def upgrade() -> None:
     op.create_index("retinue_wakeups_of_run", "retinue_wakeups", ["run_id"])
     op.create_index("retinue_wakeups_to_repeat", "retinue_wakeups", ["task_queue", "is_repeated", "id"])
 
-    insert = "INSERT INTO retinue_wakeups (run_id, step_key, task_queue, is_repeated)"
+    insert = "INSERT INTO retinue_wakeups (run_id, step_key, call_key, task_queue, is_repeated)"
     # A queued run was woken through the row of the run before it, so every queued run gets a wake-up.
     op.execute(
-        f"{insert} SELECT id, '', task_queue, FALSE FROM retinue_runs "
+        f"{insert} SELECT id, '', '', task_queue, FALSE FROM retinue_runs "
         "WHERE ended_at IS NULL AND (wake_requested_at IS NOT NULL OR queued)"
     )
     op.execute(
-        f"{insert} SELECT run_id, step_key, task_queue, FALSE FROM retinue_event_waits WHERE sent_at IS NOT NULL"
+        f"{insert} SELECT run_id, step_key, '', task_queue, FALSE FROM retinue_event_waits WHERE sent_at IS NOT NULL"
     )
 
     for table, index, column in [

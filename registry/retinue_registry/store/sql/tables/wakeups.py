@@ -19,7 +19,9 @@ class WakeupRow(Table, table=True):
     id: int | None = serial_key()
     run_id: str
     step_key: str
-    """The key of the flow's step that the change concerns. It is empty if the change concerns the whole run."""
+    """The key of the flow's step that the change concerns. It is empty if the change concerns no step."""
+    call_key: str
+    """The key of the call whose approval has closed, or an empty string for any other change."""
     task_queue: str
     is_repeated: bool = False
     """True once the sweeper has signalled the workflow. Temporal keeps a signal, so one repeat is enough."""
