@@ -138,6 +138,7 @@ class Database:
                 result = work(session)
                 session.flush()
                 writes.write_new_rows(connection)
+                pipeline.check_connection(connection)
                 is_committing = True
                 pipeline.commit(connection)
         except DBAPIError as error:

@@ -27,6 +27,15 @@ def begin(connection: Connection, statements: list[str]) -> None:
     connection.info[_HELD] = [(sql, None) for sql in statements]
 
 
+def check_connection(connection: Connection) -> None:
+    """Send the held-back statements if the transaction has sent nothing yet.
+
+    A pooled connection may have been closed while idle. That must show before COMMIT, whose loss cannot be retried.
+    """
+    if (held := connection.info.get(_HELD)) and held[0][0] == "BEGIN":
+        connection.exec_driver_sql("SELECT 1")
+
+
 def commit(connection: Connection) -> None:
     """Send the held-back statements together with COMMIT. Do nothing in a transaction that holds none back."""
     if _HELD in connection.info:
