@@ -26,7 +26,7 @@ test-slow: setup
 	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 -m slow
 
 test-browser: setup
-	$(BIN)/pytest --numprocesses 2 tests/browser
+	$(BIN)/pytest --numprocesses 3 tests/browser
 
 test-postgres: setup
 	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 --postgres -m database tests tests/postgres

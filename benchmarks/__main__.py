@@ -7,13 +7,13 @@ from pathlib import Path
 
 from temporalio.client import Client
 
-from benchmarks import comparisons, conversations, costs, evals, flows, rollouts, rows, scale, serving, tenants
+from benchmarks import comparisons, conversations, costs, evals, flows, network, rollouts, rows, scale, serving, tenants
 from retinue._server.embedded import embedded_server
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(comparisons.short, comparisons.streaming, comparisons.long, comparisons.startup),
+        *(comparisons.short, network.network, comparisons.streaming, comparisons.long, comparisons.startup),
         *(costs.turns, costs.actions, costs.footprint, costs.waiting),
         *(scale.sizes, scale.items, scale.parked),
         *(rows.lists, rows.pruning),

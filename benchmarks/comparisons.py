@@ -48,7 +48,7 @@ def contending(names, server):
 
 
 async def short(client, server):
-    names = ["Retinue", *PEERS, "Bare workflow", "Retinue, embedded", "OpenAI Agents, tuned"]
+    names = ["Retinue", *PEERS, "Bare workflow", "Retinue, local tool", "Retinue, embedded", "OpenAI Agents, tuned"]
     columns = await _short_runs(client, server, names, rounds=10, batches_at_32=2, runs_at_32=64)
     chart({title: columns[title] for title in ("W1 p50, ms", "W2 p50, ms", "W1 history, KB")}, ["Retinue", *PEERS])
 

@@ -15,6 +15,9 @@ class Setup:
     tenant: str | None = None
     """For Retinue: runs belong to it, and it has a quota on runs and tokens."""
 
+    local: bool = False
+    """For Retinue: the tool runs as a local activity."""
+
     without: str | None = None
     """For Retinue: a feature whose work is patched out, to measure that."""
 
@@ -24,6 +27,7 @@ SETUPS = {
     "Pydantic AI": Setup("on_pydantic_ai"),
     "OpenAI Agents": Setup("on_openai_agents"),
     "Bare workflow": Setup("floor"),
+    "Retinue, local tool": Setup("on_retinue", local=True),
     "Retinue, embedded": Setup("on_retinue", embedded=True),
     "Retinue, with a quota": Setup("on_retinue", tenant="acme"),
     "Retinue, without requests": Setup("on_retinue", without="requests"),

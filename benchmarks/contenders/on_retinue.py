@@ -26,10 +26,10 @@ def app_at(place):
     if setups.current.without == "labels":
         Installation._labels_for = no_labels
     if setups.current.without == "requests":
-        PromptAndTools.as_json, Envelope.fingerprint = lambda offer: {}, None
+        PromptAndTools.as_json, Envelope.fingerprint = lambda prompt: {}, None
     app = Retinue(temporal=place.address, database_url=place.database_url, task_queue=place.task_queue)
     app.add_provider("instant", lambda name: instant_model())
-    app.tool(fetch)
+    app.tool(fetch, local=setups.current.local)
     return app
 
 

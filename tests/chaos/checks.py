@@ -1,13 +1,14 @@
 """What must hold after any harm. Each check yields the trees that break it, with why."""
 
 from collections import Counter, defaultdict
+from itertools import chain
 
 from tests.chaos.workload import RUNS_IN_QUOTA, number_of, tenant_of
 from tests.support.provider import TOKENS
 
 # A worker writes a charge as soon as it has the response, but the write may queue behind others on a busy machine.
 _SECONDS_TO_CHARGE = 2
-_SECONDS_BETWEEN_RETRIES = 1  # A worker waits this long before it repeats a write that an outage has failed.
+_SECONDS_BETWEEN_RETRIES = 2  # The longest pause before a worker repeats a write that met an outage or a lock.
 _IN_TEMPORAL = {
     "completed": {"COMPLETED"},
     "failed": {"FAILED"},
@@ -120,10 +121,11 @@ def excused(evidence):
 def _charge_due_at(response, downtime):
     """Return the time by which a living worker must have written the response's charge.
 
-    If the worker is paused or the database goes down before that time, the worker gets its time again afterwards.
+    If the database goes down or any worker is paused before that time, the worker gets its time again afterwards.
+    Another worker's pause counts, because that worker may hold the tree's lock.
     """
     due_at = response.at + _SECONDS_TO_CHARGE
-    for began, ended in sorted([*downtime.pauses.get(response.worker, []), *downtime.database_outages]):
+    for began, ended in sorted([*chain(*downtime.pauses.values()), *downtime.database_outages]):
         if began < due_at and response.at < ended:
             due_at = max(due_at, ended + _SECONDS_BETWEEN_RETRIES + _SECONDS_TO_CHARGE)
     return due_at

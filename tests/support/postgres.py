@@ -23,7 +23,8 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self, folder):
+    def __init__(self, folder, fsync):
+        self._fsync = "on" if fsync else "off"
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
         assert initdb, "These tests need PostgreSQL's server programs."
         self._programs, self._folder, self._port = Path(initdb).resolve().parent, folder, free_port()
@@ -35,7 +36,7 @@ class Postgres:
 
     def start(self):
         # Without fsync the data still survives a crash of the server's process, which is the worst that tests do.
-        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self._port), "-k", "", "-c", "fsync=off"]
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self._port), "-k", "", "-c", f"fsync={self._fsync}"]
         self._process = subprocess.Popen(
             [self._programs / "postgres", *options], cwd=self._folder, stderr=subprocess.DEVNULL, **_NOT_AS_ROOT
         )
@@ -56,9 +57,9 @@ class Postgres:
 
 
 @contextmanager
-def running_postgres():
+def running_postgres(fsync=False):
     with tempfile.TemporaryDirectory(prefix="retinue-postgres-") as folder:
-        server = Postgres(folder)
+        server = Postgres(folder, fsync)
         server.start()
         try:
             yield server

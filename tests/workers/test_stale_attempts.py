@@ -9,16 +9,18 @@ from unittest.mock import Mock
 import pytest
 from temporalio.exceptions import ApplicationError
 
+from retinue import Budget
 from retinue_activities import wire
 from retinue_activities.flows.activities import FlowActivities
 from retinue_activities.model import turn_records
 from retinue_activities.runs import activities as lifecycle
-from retinue_activities.runtime import fence
+from retinue_activities.runtime import fence, monitor
 from retinue_activities.tools.context import ToolError
 from retinue_registry.records.events import NewEvent
-from retinue_registry.records.runs import ALREADY_ENDED, DEADLINE_PASSED, AttemptToken
-from retinue_registry.store.runs import runs
-from retinue_registry.store.tree import sent_events
+from retinue_registry.records.runs import ALREADY_ENDED, CANCELLED, DEADLINE_PASSED, AttemptToken
+from retinue_registry.store.runs import resuming, runs
+from retinue_registry.store.tree import run_state, sent_events
+from tests.runs.direct import stopped_by
 from tests.support.activities import next_position, run_activity
 from tests.support.processes import Cli
 from tests.support.provider import TOKENS
@@ -280,3 +282,25 @@ async def test_a_response_is_charged_when_storing_it_fails(direct, monkeypatch):
     with pytest.raises(LookupError):
         await run.turn()
     assert (await run.show()).usage.total_tokens == TOKENS
+
+
+@pytest.mark.database
+async def test_a_response_that_arrives_after_its_run_was_resumed_counts_toward_the_resume(direct):
+    await direct.agent("a", held(gate := asyncio.Event(), "late"))
+    run, database = await direct.open("a"), direct.installation.database
+
+    def cancel_and_resume(session):
+        runs.record_outcome(session, run.id, CANCELLED)
+        return resuming.create(
+            session, run_state.lock(session, run.id), resuming.Changes(Budget(), None, None, False), "x"
+        )
+
+    with pytest.MonkeyPatch.context() as patch:  # The stalled worker does not notice the cancel.
+        patch.setattr(monitor, "_POLL_SECONDS", 3600)
+        stalled = asyncio.create_task(stopped_by(run.turn()))
+        await eventually(lambda: direct.provider.requests)
+        resume = direct.app.runs.get((await database.write(cancel_and_resume)).id)
+        gate.set()
+        await stalled
+
+    assert ((await resume.context()).tokens, (await resume.show()).tree_usage.total_tokens) == (TOKENS, TOKENS)

@@ -229,6 +229,7 @@ def charge(session: Session, started: StartedTurn, exchange: Exchange) -> run_st
     after_commit.of(session).callbacks.append(partial(setattr, receipt, "is_stored", True))
     if exchange.usage and charges.add_receipt(session, state.tree.root_id, receipt.id, may_exist=may_exist):
         ledger.charge(state.tree, state.run, exchange.usage)
+        carry_over.charge_resumes(session, state.tree, exchange.usage)
         charges.add_response(session, state.run, state.tree.user, str(exchange.model), exchange.usage)
         if state.tree.eval_id and exchange.usage.cost:
             evals.charge(session, state.tree.eval_id, exchange.usage.cost)

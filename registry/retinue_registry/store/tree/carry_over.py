@@ -14,11 +14,11 @@ from sqlmodel import Session, col, select
 from retinue_registry.common.errors import RetinueError, did_you_mean
 from retinue_registry.definitions.flows import FlowDefinition, FlowStep
 from retinue_registry.definitions.steps import LocatedStep
-from retinue_registry.records.runs import Outcome, RunStatus, StepStatus
+from retinue_registry.records.runs import Outcome, RunStatus, StepStatus, Usage
 from retinue_registry.store.content import messages, recorded_calls
 from retinue_registry.store.sql.batches import batches
 from retinue_registry.store.sql.tables import ApprovalRow, MessageRow, RunRow, StepRow, TreeRow
-from retinue_registry.store.tree import ledger, views
+from retinue_registry.store.tree import ledger, run_state, views
 from retinue_registry.store.tree.run_state import RunState
 
 # After these failures the transcript may end with an unusable response, so a resume drops it and asks the model again.
@@ -54,6 +54,14 @@ def copy_spend(session: Session, old: RunState, new: TreeRow) -> None:
     new.runs, new.tokens, new.cost = old.tree.runs, old.tree.tokens, old.tree.cost
     new.usage_before = views.usage_of_tree(session, old.tree)
     new.time_before = ledger.time_used(old.tree, old.run, old.run.ended_at)
+
+
+def charge_resumes(session: Session, tree: TreeRow, usage: Usage) -> None:
+    """Add a late charge to the trees that resume this tree, because they copied its counts before the charge came."""
+    while tree.resumed_as and (resume := run_state.lock_if_recorded(session, tree.resumed_as)):
+        tree = resume.tree
+        tree.tokens, tree.cost = tree.tokens + usage.total_tokens, tree.cost + (usage.cost or 0.0)
+        tree.usage_before += usage
 
 
 def copy_recording(session: Session, old: RunState, new: TreeRow) -> None:
