@@ -20,13 +20,13 @@ class Waker:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, run_ids: Collection[str]) -> "asyncio.Task[None]":
-        """Start signalling these runs, and return the task that does so."""
+        """Start signalling these runs' workflows to re-read the database, and return the task that does so."""
         self._tasks.add(task := asyncio.create_task(self._signal_all(run_ids)))
         task.add_done_callback(self._tasks.discard)
         return task
 
     def cancel(self) -> None:
-        """Leave the signals that have not been sent yet to the sweeper."""
+        """Cancel the signals that have not been sent yet. A worker's periodic sweep sends them later."""
         for task in list(self._tasks):
             task.cancel()
 

@@ -62,9 +62,9 @@ class _FlowLoop:
                 return wire.Progress(adopted=[key for key, is_child in self._in_flight.items() if is_child])
 
     async def _wait_for_change(self, refreshes: int, timer: wire.Timer | None) -> None:
-        """Wait until a step ends, the run is woken or stopped, or the timer fires.
+        """Wait until a step ends, the workflow re-reads the database, the run stops, or the timer fires.
 
-        `refreshes` is how often the run had been woken before the latest advance, so that no later wake is missed.
+        `refreshes` is the number of re-reads before the flow last advanced, so that no later one is missed.
         """
         supervisor, (at, summary) = self._supervisor, (timer.at, timer.summary) if timer else (None, "")
         if not await supervisor.wait_until(

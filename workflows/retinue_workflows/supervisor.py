@@ -346,17 +346,18 @@ class RunSupervisor:
         return await self._run_activity(spec, argument, options, local)
 
     def _with_position(self, argument: wire.Record) -> dict[str, Any]:
-        """Return an activity's argument as JSON, with the position from which the activity's attempts get their tokens.
+        """Return an activity's argument as JSON, adding its position: the history's length and a count of activities.
 
-        A workflow task that replaces one that has timed out starts the same activities again, but at a greater length
-        of the history. Replay does not compare arguments, so it does not matter that the length then differs.
+        The database uses the position to refuse the writes of an older attempt. A workflow task that replaces one that
+        has timed out starts the same activities again, but at a greater length of the history. Replay does not compare
+        arguments, so it does not matter that the length then differs.
         """
         self._started_activities += 1
         position = [workflow.info().get_current_history_length(), self._started_activities]
         return wire.plain(argument) | {wire.POSITION: position}
 
     async def _wait_for_new_task(self) -> None:
-        """Wait for a timer, so that a superseded activity can run again at a later position.
+        """Wait for a short timer, so that an activity that was refused as outdated reruns in a new workflow task.
 
         A workflow task that has timed out cannot start a timer, so it ends here, and only the live workflow continues.
         """

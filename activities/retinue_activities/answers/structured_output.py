@@ -25,10 +25,11 @@ def instructions(schema: Mapping[str, Any]) -> str:
 
 
 def as_json(answer: str, schema: Mapping[str, Any]) -> str:
-    """Return the one JSON value in a model's answer that matches the schema, as JSON text. Prose is ignored.
+    """Return the one JSON value in a model's answer that matches the schema, as JSON text.
 
-    Raises `ValueError`, with a message for the model, if no value matches or the answer is ambiguous. It is ambiguous
-    if two values match, or if it has a different value of the same JSON type as the matching one.
+    Prose is ignored, and so is a copy of the schema among other text. Raises `ValueError`, with a message for the
+    model, if no value matches, the answer has broken JSON, or it is ambiguous. It is ambiguous if two values match, or
+    if it has a different value of the same JSON type as the matching one.
     """
     groups = _candidates(answer, schema)
     texts = [text for group in groups for text in group]

@@ -63,7 +63,10 @@ class ModelActivities:
         return turn
 
     def start_ahead(self, session: Session, request: wire.TurnRequest) -> None:
-        """Start a turn in the fenced write that comes before the turn, unless it has started or the run must stop."""
+        """Store the start of a model turn in the caller's transaction, so that the turn's activity can skip that write.
+
+        Do nothing if the turn has already started or the run must stop.
+        """
         state = current_run.lock(session)
         if request.turn > state.run.turn and not state.why_no_new_work:
             started = turn_records.start_turn(session, request, self._installation.model_attempts, self._histories)
@@ -71,7 +74,10 @@ class ModelActivities:
                 after_commit.of(session).callbacks.append(partial(self._histories.put, state.run, started.history))
 
     async def _start(self, request: wire.TurnRequest) -> StartedTurn | wire.Turn | Outcome:
-        """Return the turn if it was started ahead, and otherwise start it. A turn after several calls never is."""
+        """Return the turn if an earlier activity has stored its start, and otherwise store its start now.
+
+        Return an `Outcome` instead if the run must end, or the run's answer if it has one already.
+        """
         turn = request, self._installation.model_attempts, self._histories
         is_retry = activity.info().attempt > 1
         may_be_started = not is_retry and len(request.results) <= 1

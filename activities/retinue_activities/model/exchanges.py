@@ -49,16 +49,20 @@ class Exchanges:
         return exchange
 
     async def record(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` in a fenced write that outlasts both a database outage and the activity's cancellation."""
+        """Run `work` in a write transaction that outlasts both a database outage and the activity's cancellation.
+
+        Raise `Superseded` instead if a newer activity attempt has taken over from this one.
+        """
         write = partial(fence.write, self._database, work, *args, **kwargs)
         return await asyncio.shield(detach(retry_through_outages(write)))
 
     @asynccontextmanager
     async def charging_all(self, started: StartedTurn) -> AsyncIterator[None]:
-        """Make sure that every response which the block receives is charged, however the block ends.
+        """Make sure that every model response which the block receives is charged, however the block ends.
 
-        A response is normally charged by the write that stores it. That write may never commit, because the fence
-        refuses it, the run is cancelled or an error comes first, but the tokens were spent all the same.
+        A response is normally charged by the write that stores it. That write may never commit, because a newer
+        activity attempt has taken over, the run is cancelled or an error comes first, but the tokens were spent all the
+        same.
         """
         try:
             yield

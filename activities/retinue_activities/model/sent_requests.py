@@ -45,12 +45,12 @@ class Envelope:
 
     @property
     def fingerprint(self) -> str:
-        """Return a string that changes whenever the envelope does, so that an unchanged envelope is stored once."""
+        """Return a string that changes with the request's prompt, tools, model or token window, and only then."""
         return f"{self.prompt_hash} {self.model_index} {self.provider} {self.window_tokens}"
 
 
 def store(session: Session, envelope: Envelope) -> None:
-    """Store a request's envelope, unless the run has ended."""
+    """Store a model request's prompt, tools and choice of model (not its messages), unless the run has ended."""
     state = current_run.lock(session)
     run = state.run
     if not state.has_ended:

@@ -121,7 +121,10 @@ class LifecycleActivities:
         return wire.ClosedRun(outcome=outcome, result=outcome.model_dump(mode="json", include={"output"}))
 
     async def _write_even_after_reset(self, work: Callable[[Session, Outcome], T], outcome: Outcome) -> T:
-        """Run `work` as a fenced write. A workflow that was reset does not own its run, but may still end the run."""
+        """Run `work` in a write transaction, unless a newer activity attempt has taken over from this one.
+
+        A workflow that was reset in Temporal does not own its run, but may still end the run, so its write is allowed.
+        """
         try:
             return await fence.write(self._database, work, outcome)
         except OtherExecution:

@@ -29,7 +29,10 @@ def read(session: Session) -> run_state.RunState:
 
 
 def lock(session: Session) -> run_state.RunState:
-    """Return the current run's state inside a fenced write, which has locked the run's tree."""
+    """Return the state of the current activity's run, with its tree locked.
+
+    Call this inside `fence.write`, which has checked that the activity attempt may still write.
+    """
     return run_state.lock(session, run_id())
 
 

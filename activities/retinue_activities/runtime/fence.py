@@ -25,7 +25,11 @@ _attempt = ContextVar[tuple[Lane, AttemptToken]]("attempt")
 
 @contextmanager
 def attempting(lane: Lane, position: Sequence[int]) -> Iterator[None]:
-    """Give the current attempt its token. `position` is the point in the workflow at which the activity was started."""
+    """Give the current activity attempt, within the block, a token that ranks it against other attempts in `lane`.
+
+    A lane is a series of writes in which only the newest attempt may write: a run's bookkeeping, its model turns, or
+    one tool call. `position` is the point in the workflow at which the activity was started.
+    """
     info = activity.info()
     token = AttemptToken(str(info.workflow_run_id), (*position, info.attempt), secrets.token_hex(4))
     previous = _attempt.set((lane, token))
@@ -36,17 +40,24 @@ def attempting(lane: Lane, position: Sequence[int]) -> Iterator[None]:
 
 
 def token() -> AttemptToken:
-    """Return the token of the current attempt."""
+    """Return the token that identifies the current activity attempt, and ranks it as older or newer than others."""
     return _attempt.get()[1]
 
 
 def admit(session: Session) -> None:
-    """Lock the current run's tree, and raise `Superseded` or `OtherExecution` unless this attempt may write."""
+    """Lock the current run's tree, and record the current activity attempt as the newest to write.
+
+    Raise `Superseded` if a newer attempt has written, and `OtherExecution` if another workflow execution owns the run.
+    """
     fencing.admit(session, current_run.run_id(), *_attempt.get())
 
 
 async def write(database: Database, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run `work` under the lock of the current run's tree, unless a newer attempt has begun."""
+    """Run `work` in a transaction under the lock of the current run's tree, and return its result.
+
+    Raise `Superseded` instead if a newer activity attempt has taken over from this one, and `OtherExecution` if another
+    workflow execution owns the run.
+    """
 
     def fenced(session: Session) -> T:
         admit(session)
@@ -58,9 +69,9 @@ async def write(database: Database, work: Callable[Concatenate[Session, P], T], 
 async def write_unfenced(
     database: Database, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    """Run `work` in the current tree's queue of writes, even if a newer attempt has begun.
+    """Run `work` in a transaction, queued with the current tree's other writes, even if this attempt is outdated.
 
-    This is for a charge, because the money was spent, and for work that calls `admit` itself.
+    This is for recording a cost, because the money was spent, and for work that checks the attempt itself with `admit`.
     """
     return await database.write_in_group(current_run.root_id(), lambda session: work(session, *args, **kwargs))
 

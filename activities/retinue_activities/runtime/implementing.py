@@ -35,8 +35,9 @@ def implements(
 ) -> Callable[[Callable[[Owner, Argument], Awaitable[Result]]], Callable[[Owner, Argument], Awaitable[Result]]]:
     """Return a decorator that makes a method the Temporal activity that `spec` describes.
 
-    `lane_of` returns the lane in which the activity's attempts are fenced, given the activity's argument.
-    A `RetinueError` in the method fails the run, except that a database outage makes Temporal retry the activity.
+    `lane_of` returns the activity's lane, given its argument. A lane is a series of writes in which only the newest
+    attempt may write: a run's bookkeeping, its model turns, or one tool call. A `RetinueError` in the method fails the
+    run, except that a database outage makes Temporal retry the activity.
     """
 
     def define(method: Callable[[Owner, Argument], Awaitable[Result]]) -> Any:

@@ -139,10 +139,10 @@ class Screening:
         return self._args if self.edited_args is None else json_values.dumps(self.edited_args)
 
     async def _check_database(self) -> wire.CallResult | ToolOutcome | Outcome | None:
-        """Load the run, the call and its approval, and make the checks that need only the database.
+        """Load the run, the call and its approval, and check for a stored result, a stopped run and a spent budget.
 
-        Returns the call's stored result, a refusal, or the outcome with which the run must stop. Returns `None` if
-        screening should continue. A plain call also takes its claim in this transaction.
+        Returns the call's stored result, a refusal, or the outcome with which the run must stop. Returns `None` if the
+        other checks should follow. If the call needs no others, this transaction also records the start of the tool.
         """
         call, plain_tool = self._call, self._plain_tool()
 
@@ -171,9 +171,10 @@ class Screening:
         return await fence.write(self._database, check)
 
     def _plain_tool(self) -> Tool | None:
-        """Return the call's tool if only the database checks could still refuse the call, and otherwise `None`.
+        """Return the call's tool if its start can be recorded in the call's first transaction, and otherwise `None`.
 
-        That holds if there is no authorizer or approval, and the arguments are inline, valid and of plain JSON types.
+        That holds if none of the user's code has to check the call: there is no authorizer, the tool never needs
+        approval, and the arguments are in the request itself (not stored apart), valid and of plain JSON types.
         """
         registry, args = self._installation.tools, self._call.args
         tool = registry.tools.get(self._call.name)
@@ -186,7 +187,10 @@ class Screening:
         return None
 
     async def _replay(self) -> ToolOutcome | None:
-        """Validate a trial's call, and return its recorded outcome, or `None` if the tool should really run."""
+        """Validate a trial's call, and return its recorded outcome, or `None` if the tool should really run.
+
+        A trial is a test run whose tool calls get recorded results.
+        """
         name = self._call.name
         tool = (await self._installation.tools_for(self.state.tree, [name])).require(name)
         await user_code.call(_validate, tool, self._args)

@@ -130,7 +130,7 @@ class Executions:
             return None
 
     async def signal(self, run_id: str) -> None:
-        """Send the wake signal to a run's workflow, if it has an open one."""
+        """Signal a run's workflow to re-read the database, if the run has an open workflow."""
         try:
             await self.client.get_workflow_handle(run_id).signal(wire.WAKE, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:

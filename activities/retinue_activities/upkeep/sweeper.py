@@ -85,7 +85,10 @@ class Sweeper:
                 has_more = await self._database.write(alerts.sum_up)
 
     async def _wake(self) -> None:
-        """Signal again for each wake-up that is still waiting since the last sweep, in case its sender has died."""
+        """Signal once more each workflow that was asked before the last sweep to re-read the database, and has not.
+
+        The process that was to send the first signal may have died.
+        """
 
         async def signal(run_id: str) -> bool:
             with logging_failure(f"Waking the run {run_id!r}"):
@@ -145,7 +148,7 @@ class Sweeper:
         return await self._database.read(rotation.next_batch, self._task_queue)
 
     async def _reconcile(self, run_ids: list[str]) -> None:
-        """Compare the runs with their workflows concurrently, and wait for at most one interval.
+        """Repair these runs concurrently where their rows and workflows disagree, and wait for at most two seconds.
 
         A slow repair, such as one whose tree is locked, continues in the background and is not started twice.
         """

@@ -179,7 +179,7 @@ class Step(Record):
 
 
 def count_finished_items(loop: Step) -> int:
-    """Return how many of a `for_each`'s items have finished, including the items left out of `steps`."""
+    """Return how many items of the `for_each` step `loop` have finished, including those left out of `loop.steps`."""
     return loop.omitted + sum(item.status.finished for item in loop.steps)
 
 
@@ -329,9 +329,10 @@ class AttemptToken(NamedTuple):
     """Tells apart two attempts with the same order, as when two workers replay the same local activity."""
 
     def may_follow(self, newest: "AttemptToken | None") -> bool:
-        """Return whether this attempt may write in a lane whose newest token is `newest`.
+        """Return whether the activity attempt with this token may write, given the newest token that has written.
 
-        Of two attempts with the same order, the one that wrote first keeps the lane.
+        It may if `newest` is `None`, is this token, or is older. Of two attempts that rank the same, only the one that
+        wrote first may write again.
         """
         return newest in (None, self) or (newest is not None and self._is_newer_than(newest))
 

@@ -162,8 +162,8 @@ async def _save(
 ) -> list[SavedAgent]:
     """Validate and store definitions and schedules, starting over whenever another change is committed first.
 
-    Returns what was saved, or with `dry_run` what would be. `expected_version` must be the first item's current
-    version.
+    Returns what was saved, or with `dry_run` what would be. `expected_version`, if given, must be the current version
+    of the first item that is not a schedule.
     """
     limits.check_length(limits.ACTOR_CHARACTERS, author=author)
     loaded = [item for item in items if item.definition.kind != "schedule"]

@@ -144,7 +144,11 @@ def _edit_key(call_key: str) -> str:
 
 
 def decide(session: Session, approval_id: str, decision: Decision, actor: Actor) -> None:
-    """Record a person's decision, request a wake of the run, and add a standing rule if the decision asks for one."""
+    """Record a person's decision on an approval, and signal the waiting run after the commit.
+
+    If `decision.remember` is set, also add a rule that approves such calls in future. Repeating a decision does
+    nothing. Raise `approval_closed` if the approval was closed in another way, or its run has stopped.
+    """
     state = run_state.lock(session, inbox.require(session, approval_id).run_id)
     row = session.get_one(ApprovalRow, approval_id)
     if is_repeat(row, decision):
@@ -215,7 +219,10 @@ def withdraw_under(session: Session, stopping: run_state.RunState) -> None:
 
 
 def pending_at_cutoff(session: Session, run: RunRow) -> ApprovalRow | None:
-    """Return an approval in the run's tree that was still pending at the run's cutoff, or `None`."""
+    """Return an approval in the run's tree that was still pending at the run's cutoff, or `None`.
+
+    The cutoff is the time at which Temporal ends the run's workflow.
+    """
     if (cutoff := run_state.cutoff_of(run)) is None:
         return None
     query = select(ApprovalRow).where(ApprovalRow.root_id == run.root_id, expiry.was_withdrawn_at(cutoff))
@@ -229,14 +236,17 @@ def closed_among(session: Session, run_id: str, call_keys: Sequence[str]) -> lis
 
 
 def acknowledge(session: Session, run: RunRow, call_key: str) -> None:
-    """Note that the run has acted on a call's closed approval: take its wake-up, and report it to telemetry."""
+    """Note that the run has acted on a call's closed approval: delete its reminder to do so, and tell telemetry."""
     if row := find(session, run.id, call_key):
         wakeups.take_for_call(session, run.id, call_key)
         observations.add(session, observations.ApprovalAcknowledged(run, row))
 
 
 def _wake_asker(session: Session, state: run_state.RunState, row: ApprovalRow) -> None:
-    """Wake the workflow that waits for this approval. If a step waits in the database, `_close` wakes that step."""
+    """Signal the workflow that waits for this approval, after the commit.
+
+    Do nothing if the approval belongs to a flow's step that waits only in the database. `_close` handles that case.
+    """
     if not row.parked_step:
         wakeups.request(session, state.run, call_key=row.call_key)
 

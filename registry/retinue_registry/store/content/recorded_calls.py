@@ -24,7 +24,10 @@ _CALLS = select(*(getattr(RecordedCallRow, name) for name in ("position", "agent
 
 
 def install(session: Session, tree: TreeRow, recording: Recording) -> None:
-    """Store a copy of a recording's calls, answers and MCP tools for a trial's tree."""
+    """Store a copy of a recording's calls, answers and MCP tools for a trial's tree.
+
+    A trial is a test run whose tool calls get recorded results.
+    """
     if recording.mcp_tools:
         tree.mcp_tools = texts.put(session, tree.root_id, _MCP_TOOLS.dump_json(recording.mcp_tools).decode())
     calls = [(one.agent, tool_name_for_model(one.tool), one.caller, one.args, one) for one in recording.calls]
@@ -40,12 +43,15 @@ def install(session: Session, tree: TreeRow, recording: Recording) -> None:
 
 
 def mcp_tools(session: Session, tree: TreeRow) -> dict[str, RecordedTool]:
-    """Return the MCP tools in a trial's recording, by name."""
+    """Return the MCP tools in a trial's recording, by name.
+
+    A trial is a test run whose tool calls get recorded results.
+    """
     return _MCP_TOOLS.validate_json(texts.get(session, tree.mcp_tools or "{}"))
 
 
 def page(session: Session, tree: TreeRow, after: int, /, **equal: str) -> Sequence[Any]:
-    """Return one page of recorded calls after the position `after`, in order and without their results.
+    """Return one page of the calls in the tree's recording after the index `after`, in order and without results.
 
     Each keyword in `equal` names a column and the value that it must have.
     """
@@ -56,32 +62,35 @@ def page(session: Session, tree: TreeRow, after: int, /, **equal: str) -> Sequen
 
 
 def taken_by(session: Session, tree: TreeRow, call_key: str, /, **equal: str) -> RecordedCall | None:
-    """Return the recorded call that was already given to the trial's call with this key, or `None`."""
+    """Return the recorded call that was already given to the trial's call with this key, or `None`.
+
+    A trial is a test run whose tool calls get recorded results.
+    """
     query = select(col(RecordedCallRow.recorded)).where(*_conditions(tree, taken_by=call_key, **equal))
     return None if (found := session.scalar(query)) is None else RecordedCall.model_validate(found)
 
 
 def free_among(session: Session, tree: TreeRow, positions: Sequence[int]) -> list[int]:
-    """Return the given positions whose recorded calls have not been taken yet, in order."""
+    """Return, in order, the given indexes into the tree's recording whose calls no tool call has replayed yet."""
     position = col(RecordedCallRow.position)
     return sorted(session.scalars(select(position).where(*_conditions(tree, taken_by=""), position.in_(positions))))
 
 
 def take(session: Session, tree: TreeRow, position: int, call_key: str) -> None:
-    """Mark the recorded call at this position as given to the trial's call with this key."""
+    """Mark the call at index `position` of the tree's recording as replayed by the tool call `call_key`."""
     session.connection().execute(
         update(RecordedCallRow).where(*_conditions(tree, position=position)).values(taken_by=call_key)
     )
 
 
 def release(session: Session, tree: TreeRow, run_id: str) -> None:
-    """Free the recorded calls that a run has taken, so that the run which redoes its work can take them."""
+    """Mark the recorded calls that a run has replayed as unused, so that the run which redoes its work gets them."""
     by_run = col(RecordedCallRow.taken_by).startswith(f"{run_id}#", autoescape=True)
     session.connection().execute(update(RecordedCallRow).where(*_conditions(tree), by_run).values(taken_by=""))
 
 
 def release_unanswered(session: Session, tree: TreeRow) -> None:
-    """Free the recorded calls that were taken by tool calls which stopped before they stored a result."""
+    """Mark recorded calls as unused again if the tool calls that were to replay them stopped without a result."""
     is_answered = exists().where(col(ToolCallRow.key) == RecordedCallRow.taken_by, CALL_HAS_BEGUN)
     is_taken = col(RecordedCallRow.taken_by) != ""
     session.connection().execute(

@@ -55,7 +55,7 @@ def take_over(session: Session, run: RunRow) -> bool:
 
 
 def leave(session: Session, run: RunRow) -> None:
-    """Store an ended run's last message as the end of its conversation, and request a wake for the next queued run."""
+    """Store an ended run's last message as the end of its conversation, and signal the next queued run to start."""
     if (conversation := lock_if_any(session, run)) is None:
         return
     if run.input_sent:

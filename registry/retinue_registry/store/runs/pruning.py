@@ -57,7 +57,7 @@ def _conditions(session: Session, wanted: RunFilter, ended_before: datetime) -> 
 
 
 def is_prunable(session: Session, root_id: str, wanted: RunFilter, ended_before: datetime) -> bool:
-    """Return True if this prune also covers every tree that is linked to this root by resumes.
+    """Return True if every tree linked to this root by resumes also matches `wanted` and ended before the given time.
 
     A run and its resumes are pruned together, because a resume looks up the calls and decisions of the runs before it.
     """
@@ -82,7 +82,7 @@ def mark(session: Session, root_id: str, wanted: RunFilter, ended_before: dateti
 
 
 def remove_some(session: Session, root_id: str) -> bool:
-    """Delete a batch of a marked tree's rows. Return True if more rows are left."""
+    """Delete a batch of the rows of a tree that is marked as pruned. Return True if more rows are left."""
     if (state := run_state.lock_if_recorded(session, root_id)) is None or not state.tree.pruned:
         return False  # Another process has pruned the tree, and a new run may have reused the id since.
     lineage, conversation = state.tree.lineage, conversations.lock_if_any(session, state.run)

@@ -25,9 +25,10 @@ class ClientAttempt(NamedTuple):
 
 
 def claim_earlier(session: Session, attempt: ClientAttempt) -> RunRow | None:
-    """Return the run of the earlier request that this attempt repeats, or `None` if the request is new.
+    """Return the run that an equal, recent client request started, or `None` if this request counts as new.
 
-    The run stops counting as unanswered. A lock keeps equal requests from starting a run until the transaction ends.
+    A request repeats an earlier one if it says that it is a retry, or if the earlier client got no reply. The run's
+    no-reply flag is cleared. A lock keeps equal requests from starting a run until the transaction ends.
     """
     named_locks.take(session.connection(), f"request {attempt.fingerprint}")
     query = select(RunRow).join(TreeRow, col(TreeRow.root_id) == RunRow.id)

@@ -149,8 +149,9 @@ def _earlier_run(session: Session, caller: RunRow, new: runs.NewChild, step: Ste
 def copy_steps(session: Session, old: RunRow, new: RunRow, from_step: str | None, failed_items: bool) -> None:
     """Copy the step rows of the flow run `old` to `new`, which resumes it, and reset the rows that have to run again.
 
-    The step named `from_step` and the steps after it are not copied. If `failed_items` is set, the failed items of
-    `for_each` steps run again too.
+    The step named `from_step` and the steps after it are not copied. Nor are steps whose name, kind or nesting differs
+    between the two runs' versions of the flow. If `failed_items` is set, the failed items of `for_each` steps run again
+    too.
     """
     kept = carry_over.kept_steps(runs.flow_of(session, old), runs.flow_of(session, new), from_step)
     StepRows(session, old.id).copy_to(new.id, kept)

@@ -267,7 +267,7 @@ def mark_started(session: Session, run: RunRow, started_at: datetime) -> None:
 def request_stop(session: Session, run_id: str, reason: Outcome, wake: bool = False) -> RunRow:
     """Flag a run to stop, so that neither it nor any run under it starts more work, and withdraw their approvals.
 
-    A run that is already flagged keeps its first reason. If `wake` is true, also wake its workflow.
+    A run that is already flagged keeps its first reason. If `wake` is true, its workflow is signalled after the commit.
     """
     run = (state := run_state.lock(session, run_id)).run
     run.stop = run.stop or reason

@@ -57,9 +57,9 @@ def claim(session: Session, run_id: str, key: str, tool: str, retries: int) -> i
 
 
 def claim_for_workflow(session: Session, run_id: str, key: str, request: str) -> None:
-    """Store which of the workflow's requests the call's latest claim was made for.
+    """Store `request`, the id of the workflow's request for which the tool call's latest start was counted.
 
-    If the same request arrives again, the workflow never got our reply, so the claim is reused.
+    If the same request arrives again, the workflow never got our reply, so no further start is counted.
     """
     call_rows.get_or_add(session, session.get_one(RunRow, run_id), key).claimed_by = request
 

@@ -19,6 +19,6 @@ class AfterCommit:
 
 
 def of(session: Session) -> AfterCommit:
-    """Return the effects of the session's transaction, for the caller to read or add to."""
+    """Return what is to happen after the session's commit: callbacks, telemetry and signals. Callers may add to it."""
     effects: AfterCommit = session.info.setdefault("after_commit", AfterCommit())
     return effects

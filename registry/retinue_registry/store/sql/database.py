@@ -100,7 +100,10 @@ class Database:
         return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
 
     async def _commit_and_wake(self, work: Callable[[Session], Any]) -> Committed:
-        """Commit `work`, and start signalling the runs that it has asked to wake."""
+        """Commit `work`, and start signalling the workflows of the runs that it asked to notify.
+
+        Return the result of `work`, and the task that sends the signals, if there is one.
+        """
         result, run_ids = await self._write(lambda: self._transact(work, "write"))
         return result, self.start_waking(run_ids) if run_ids and self.start_waking else None
 
@@ -130,7 +133,11 @@ class Database:
     def _commit(
         self, work: Callable[[Session], T], purpose: engines.Purpose, may_retry: bool = True
     ) -> tuple[T, set[str]]:
-        """Run `work` under the current tenant scope, and commit. Return its result and the ids of the runs to wake."""
+        """Run `work` under the current tenant scope, commit, and call the callbacks and the observer.
+
+        Return the result of `work`, and the ids of the runs whose workflows it asked to signal. If `may_retry` is set,
+        a broken constraint or a connection that was lost before COMMIT is retried once.
+        """
         is_committing = False
         try:
             with self._transaction(purpose) as connection, writes.StoreSession(connection) as session:
@@ -216,9 +223,9 @@ class Database:
 
 
 async def _once_woken(committing: Awaitable[Committed]) -> Any:
-    """Return a write's result once its wake-ups are sent, because a command may exit as soon as it has the result.
+    """Await a commit, and return its result once the workflows that it asked to signal have been signalled.
 
-    Sending continues in the background if it takes long.
+    A command may exit as soon as it has the result. If signalling takes long, it continues in the background.
     """
     result, waking = await asyncio.shield(committing)
     if waking:

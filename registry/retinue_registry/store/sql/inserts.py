@@ -13,7 +13,7 @@ from retinue_registry.store.sql.tables import Table
 
 
 def append(session: Session, table: type[Table], **values: Any) -> None:
-    """Insert a row, together with the other rows that the transaction adds to the table before its next query."""
+    """Queue a row for insertion. A table's queued rows are inserted together, before the next statement or commit."""
     writes.add_row(session, table, values)
 
 

@@ -45,5 +45,5 @@ Observation = RunEnded | ModelCalled | ToolCalled | ApprovalAcknowledged
 
 
 def add(session: Session, observation: Observation) -> None:
-    """Queue an observation, which is passed to the database's observer if the transaction commits."""
+    """Queue a fact for metrics and traces. It is passed to the database's observer only if the transaction commits."""
     after_commit.of(session).observations.append(observation)

@@ -23,7 +23,10 @@ def install(engine: Engine) -> None:
 
 
 def begin(connection: Connection, statements: list[str]) -> None:
-    """Start holding statements back in this transaction, beginning with these statements, which open it."""
+    """Start queueing the connection's statements that return nothing, so that they are sent in one round trip.
+
+    `statements` open the transaction, and are the first in the queue.
+    """
     connection.info[_HELD] = [(sql, None) for sql in statements]
 
 

@@ -26,13 +26,13 @@ class StoreSession(Session):
 
 
 def collect_on(engine: sa.Engine) -> None:
-    """Make the engine's connections write their collected rows before any other statement."""
+    """Make the engine's connections insert the rows that `add_row` has queued before they run any other statement."""
     sa.event.listen(engine, "before_execute", lambda connection, *_: write_new_rows(connection))
     sa.event.listen(engine, "begin", lambda connection: connection.info.pop(_NEW_ROWS, None))
 
 
 def add_row(session: Session, table: type[Table], values: dict[str, Any]) -> None:
-    """Collect a new row. The columns that `values` lacks get their defaults now."""
+    """Queue a row, to be inserted before the next statement or the commit. Missing columns get their defaults now."""
     sql_table = Table.metadata.tables[str(table.__tablename__)]
     row = {
         column.name: values[column.name] if column.name in values else _default_of(column)

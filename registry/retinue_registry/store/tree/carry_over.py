@@ -207,10 +207,11 @@ class KeptSteps:
 
 
 def kept_steps(old: FlowDefinition, new: FlowDefinition, from_step: str | None) -> KeptSteps:
-    """Return the steps whose rows a resume keeps, when it moves from the flow `old` to the flow `new`.
+    """Return the steps whose rows a resume keeps, and the steps it reopens, when it moves from flow `old` to `new`.
 
-    A step is kept if its name, its kind and its enclosing steps are the same in both versions, unless it is `from_step`
-    or comes after `from_step`.
+    A step is kept if its name, its kind and its enclosing steps are the same in both versions, unless it is
+    `from_step`, is inside it or comes after it. A step is reopened (no longer counts as finished) if it encloses
+    `from_step`, or a step that is new or has changed in one of those ways.
     """
 
     def nesting(located: LocatedStep[FlowStep]) -> list[tuple[str, str]]:

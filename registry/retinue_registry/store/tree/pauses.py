@@ -15,9 +15,10 @@ from retinue_registry.store.tree import wakeups
 
 
 def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> None:
-    """Add `change`, 1 or -1, to each run's count of pending approvals, and update its status and its clock.
+    """Add `change`, 1 or -1, to each run's count of pending approvals, and update the run's status.
 
-    `runs` are the runs from the root down to the run that asked for the approval.
+    `runs` are the runs from the root down to the run that asked for the approval. Time with a pending approval is
+    counted as paused, which can move a run's deadline. Workflows that need to know of the change are signalled.
     """
     is_stopping = False  # A run that is stopping, and every run under it, is cancelled and needs no wake-up.
     for run in runs:
@@ -35,7 +36,10 @@ def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> Non
 
 
 def set_idle(session: Session, run: RunRow, is_idle: bool) -> None:
-    """Store whether all of a flow's open steps are waiting, which pauses its clock. Notify its caller of a change."""
+    """Store whether all of a flow's open steps are waiting, and notify the flow's caller of a change.
+
+    The time for which a flow is idle is counted as paused.
+    """
     if run.is_idle != is_idle:
         run.is_idle = is_idle
         _update_clock(run)
@@ -49,7 +53,7 @@ def notify_caller(session: Session, child: RunRow) -> None:
 
 
 def wake_step(session: Session, run: RunRow, step_key: str) -> None:
-    """Wake a flow, and make it re-check one of its steps. Do nothing if the flow has ended."""
+    """Signal a flow's workflow after the commit, so that it re-checks one step. Do nothing if the flow has ended."""
     if run.outcome is None:
         wakeups.request(session, run, step_key)
         set_idle(session, run, False)
@@ -69,7 +73,7 @@ def total(run: RunRow, at: datetime) -> timedelta:
 
 
 def _update_clock(run: RunRow) -> None:
-    """Pause the run's clock if it waits for an approval or is idle. Otherwise restart the clock."""
+    """Start counting the run's time as paused if it waits for an approval or is idle. Otherwise end the pause."""
     if run.pending_approvals or run.is_idle:
         run.paused_since = run.paused_since or now()
     else:

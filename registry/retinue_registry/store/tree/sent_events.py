@@ -110,7 +110,10 @@ def time_out(session: Session, wait: EventWait) -> None:
 
 
 def is_only_waiting(session: Session, run_id: str) -> bool:
-    """Return whether the flow only waits, and every run has taken its wake-ups. The test kit uses this."""
+    """Return whether all of the flow's open steps are waiting, and no open run has a change still to notice.
+
+    The test kit uses this.
+    """
     is_idle = run_state.read(session, run_id).run.is_idle
     return is_idle and not wakeups.any_pending(session)
 

@@ -28,7 +28,7 @@ class TextSoFar(NamedTuple):
 
 
 def watch(session: Session, run_id: str) -> None:
-    """Mark the run as watched for the length of one `LEASE`, so that workers write its text as it arrives."""
+    """Mark the run as watched by a client for the duration `LEASE`, so that workers store its text as it arrives."""
     session.exec(update(RunRow).where(col(RunRow.id) == run_id).values(watched_until=now() + LEASE))
 
 

@@ -27,15 +27,15 @@ _KEYS = ("start", "tenant", "user_digest", "agent", "version", "model", "is_tria
 
 
 def add_run(session: Session, run: RunRow, user: str | None, definition: Definition) -> None:
-    """Append a charge that counts the start of a run."""
+    """Append a usage row (a charge) that counts the start of a run. It has no cost."""
     model = str(definition.model) if definition.kind == "agent" else ""
     _add(session, run, user, model, runs=1, roots=int(run.parent_id is None))
 
 
 def add_receipt(session: Session, root_id: str, receipt_id: str, *, may_exist: bool) -> bool:
-    """Store the receipt for a model response, and return False if the response has been charged before.
+    """Store a marker that a model response has been charged, and return False if the marker existed already.
 
-    `may_exist` is False for the first write of this receipt, which therefore need not wait for the database.
+    `may_exist` is False for the first write of this marker, which therefore need not wait for the database.
     """
     if may_exist:
         return inserts.insert_if_absent(session, ReceiptRow, root_id=root_id, id=receipt_id)
