@@ -296,7 +296,10 @@ class Catalog:
 
 
 def invalid_pin(reference: CallableAgentReference, source: str | None) -> str | None:
-    """Return why the reference's pinned version can never exist in this source, or `None` if it could exist."""
+    """Return why the reference's pinned version can never exist, or `None` if it could exist.
+
+    `source` names where the agent is defined. Agents that are defined in code have no versions.
+    """
     if reference.version is None:
         return None
     if reference.version < 1:

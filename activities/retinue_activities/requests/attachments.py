@@ -196,7 +196,7 @@ class FileCache:
 
 
 def _as_content(info: FileInfo, data: bytes) -> UserContent:
-    """Return a text file as a decoded string, and any other file as binary content."""
+    """Return a text file as a string, with a warning if it could not be decoded, and any other file as bytes."""
     if is_text(info):
         text = data.decode(json.detect_encoding(data), errors="replace")
         if "\ufffd" in text:

@@ -56,7 +56,10 @@ class OtherWorkers:
 
     @contextmanager
     def trying_others(self) -> Iterator[None]:
-        """Leave the activity to another worker if the block raises an error about a missing tool or provider."""
+        """Leave the activity to another worker if the block raises an error about a missing tool or provider.
+
+        Once other workers have been tried for `wait`, the error is raised as it is.
+        """
         try:
             yield
         except RetinueError as error:

@@ -38,7 +38,7 @@ def store(
 
 
 def roll_back(draft: Draft, saved: Sequence[SavedAgent], author: str, note: str, session: Session) -> None:
-    """Write a rollback's new versions, and mark the replaced version as rolled back.
+    """Write a rollback's new versions, and mark the replaced version as rolled back if the definition changed.
 
     `saved` starts with the definition that is rolled back, followed by the callers whose pins move with it.
     """

@@ -84,7 +84,7 @@ class Definitions(Request):
     definitions: list[dict[str, JsonValue]] = Field(max_length=limits.DEFINITIONS_PER_REQUEST)
 
     def parsed(self) -> list[Definition | ScheduleDefinition]:
-        """Parse the documents, or raise one `CompilationError` that lists the problems of all the invalid documents."""
+        """Parse the documents, or raise one `CompilationError` that lists up to `MOST_FINDINGS` of their problems."""
         definitions, findings = [], list[Finding]()
         for index, document in enumerate(self.definitions):
             try:
