@@ -154,7 +154,7 @@ async def test_an_upgrade_loses_nothing_can_be_repeated_and_stops_old_workers_ha
             )
 
         await eventually(was_tried)
-        await eventually(lambda: "news_at" in (tmp_path / "released.log").read_text())
+        await eventually(lambda: "retinue_runs.last_charged" in (tmp_path / "released.log").read_text())
         released.kill()
 
         async with app.worker():
@@ -228,7 +228,7 @@ async def test_old_trees_are_cases_and_an_old_worker_runs_no_tool_of_a_trial(rel
             return any(event.HasField("workflow_task_started_event_attributes") for event in history.events)
 
         await eventually(was_tried)
-        await eventually(lambda: "news_at" in log.read_text())
+        await eventually(lambda: "retinue_runs.last_charged" in log.read_text())
         async with app.worker():
             # The old worker still takes tasks and fails them. A task that it holds is retried once it is gone.
             started = [await app.evals.start(name, from_runs=5) for name in ("flow", "escalating", "long", "quick")]
