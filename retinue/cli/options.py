@@ -20,9 +20,12 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmat
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what matches, and change nothing.")]
 OnlyTenant = Annotated[str | None, typer.Option(metavar="NAME", help="Include only this tenant.")]
 Since = Annotated[
-    str | None, typer.Option(metavar="AGE|DATE", help="Start at this time: an age such as 2h, or a UTC date.")
+    str | None,
+    typer.Option(
+        metavar="AGE|DATE", help="Include only what happened at this time or later: an age such as 2h, or a UTC date."
+    ),
 ]
-Before = Annotated[str | None, typer.Option(metavar="AGE|DATE", help="End before this time.")]
+Before = Annotated[str | None, typer.Option(metavar="AGE|DATE", help="Include only what happened before this time.")]
 
 
 def actor(by: str | None, groups: list[str] | None) -> Actor:
@@ -34,7 +37,7 @@ def run_filters(
     name: Annotated[str | None, typer.Option(help="Only runs of this agent or flow.")] = None,
     version: Annotated[int | None, typer.Option(metavar="N", help="Only runs on this version.")] = None,
     label: Annotated[str | None, typer.Option(help="Only runs that use this label.")] = None,
-    status: Annotated[RunStatus | None, typer.Option(case_sensitive=False)] = None,
+    status: Annotated[RunStatus | None, typer.Option(case_sensitive=False, help="Only runs with this status.")] = None,
     error: Annotated[str | None, typer.Option(metavar="CODE", help="Only runs that ended with this error.")] = None,
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's runs.")] = None,
     tenant: OnlyTenant = None,

@@ -111,6 +111,7 @@ async def interrupt_upgrade(app):
 
 
 @pytest.mark.slow
+@pytest.mark.database
 async def test_an_upgrade_loses_nothing_can_be_repeated_and_stops_old_workers_harmlessly(released, tmp_path):
     app, cli = scenes.make_app(), Cli(tmp_path)
     (await cli("db", "upgrade", RETINUE_ENCRYPTION_KEYS="")).refused("encryption_key_missing")
