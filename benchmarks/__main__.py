@@ -31,7 +31,7 @@ SUITES = {
         *(comparisons.short, network.network, comparisons.streaming, comparisons.long, comparisons.startup),
         *(costs.turns, costs.actions, costs.footprint, costs.waiting),
         *(scale.sizes, scale.items, scale.parked),
-        *(overload.overload, bursts.slow, bursts.trees, bursts.rationed, bursts.wide, bursts.streams),
+        *(overload.overload, bursts.slow, bursts.trees, bursts.rationed, bursts.wide, bursts.streams, bursts.backlog),
         *(rows.lists, rows.pruning, calls.calls),
         *(tenants.filters, tenants.fairness, comparisons.quotas),
         *(rollouts.rollouts, comparisons.features, evals.evals),

@@ -1,18 +1,27 @@
 """The suites that give one worker a burst of work all at once, and check what the burst does to it and to others."""
 
 import asyncio
+import os
+import subprocess
 import time
+import uuid
 from collections import Counter
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from statistics import median
+
+from temporalio.api.enums.v1 import TimeoutType
 
 from benchmarks.installation import seconds_of
 from benchmarks.overload import new_trial
 from benchmarks.report import table
+from benchmarks.scale_app import make_app
 from retinue.testing import call
+from tests.support.postgres import running_postgres
 
 RUNS = 1000
 SLOW_SECONDS = 20
+BACKLOG_RUNS = 200
+BUSY_PROCESSES_PER_CORE = 12
 _STARTS_AT_ONCE = 50
 
 
@@ -134,3 +143,50 @@ async def streams(_, server):
         await trial.until_all_have_ended()
     figures = [f"{figure(times):.1f}" for figure in (min, median, max)]
     table(["First token: earliest, s", "Median, s", "Last, s"], [figures])
+
+
+@contextmanager
+def _starved_of_cpu():
+    count = BUSY_PROCESSES_PER_CORE * len(os.sched_getaffinity(0))
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
+async def backlog(temporal, server):
+    """Waiting runs are approved while no worker runs. The next worker finds them all, on a machine short of CPU."""
+    with running_postgres() as postgres:
+        settings = {
+            "temporal": server.address,
+            "database_url": postgres.new_database(),
+            "task_queue": str(uuid.uuid4()),
+        }
+        client = make_app(**settings)
+        await client._engine.database.upgrade()
+        async with client:
+            async with client.worker():
+                handles = [await client.start("payer", "go", stream=False) for _ in range(BACKLOG_RUNS)]
+                for handle in handles:
+                    await handle.result(until="paused")
+            for approval in await client.approvals.list(limit=BACKLOG_RUNS):
+                await client.approvals.approve(approval.id)
+            with _starved_of_cpu():
+                async with make_app(**settings) as app, app.worker():
+                    began = time.monotonic()
+                    runs = [await handle.result() for handle in handles]
+                    seconds = time.monotonic() - began
+    timeouts = [
+        event.workflow_task_timed_out_event_attributes.timeout_type
+        for run in runs
+        async for event in temporal.get_workflow_handle(run.id).fetch_history_events()
+    ]
+    cells = {
+        "Seconds": f"{seconds:.0f}",
+        "Runs": dict(Counter(str(run.status) for run in runs)),
+        "Workflow tasks that timed out": timeouts.count(TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE),
+    }
+    table(cells, [cells.values()])

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 from temporalio.client import Client
@@ -24,7 +25,7 @@ async def _passes(gate):
 @pytest.fixture
 def _no_exceptions(monkeypatch):
     """A worker that stays behind takes a task now and then, and a slow machine is behind. Both are turned off."""
-    for name in ("_LONGEST_TASK_GAP_SECONDS", "_ROOT_GAP_SECONDS", "_LONGEST_ROOT_WAIT_SECONDS", "_LATE_SECONDS"):
+    for name in ("_TASK_GAP_SECONDS", "_ROOT_GAP_SECONDS", "_LONGEST_ROOT_WAIT_SECONDS", "_LATE_SECONDS"):
         monkeypatch.setattr(intake_module, name, 3600)
 
 
@@ -37,7 +38,7 @@ async def test_a_worker_that_is_behind_only_continues_cached_workflows(backlog):
     for gate in gates:
         await gate()
 
-    queued.extend(SlotPermit() for _ in range(50))
+    queued.extend(SlotPermit() for _ in range(20))
     if backlog != "transactions":
         (intake.activities.not_begun if backlog == "activities" else intake.workflow_tasks.running).update(queued)
     assert [await _passes(gate) for gate in gates] == [False, False, True]
@@ -45,6 +46,24 @@ async def test_a_worker_that_is_behind_only_continues_cached_workflows(backlog):
     queued.clear()  # This is also how the SDK forgets a permit.
     for gate in gates:
         await gate()
+
+
+@pytest.mark.parametrize(("gate", "limit"), [("before_new_workflow", 16), ("before_cached_workflow", 24)])
+async def test_each_workflow_task_too_many_lengthens_the_wait_for_the_next(monkeypatch, gate, limit):
+    clock = SimpleNamespace(monotonic=lambda: seconds)
+    monkeypatch.setattr(intake_module, "time", clock)
+    intake, seconds = Intake(lambda: 0, lambda: True), 0
+    poll, permits = getattr(intake, gate), [SlotPermit() for _ in range(limit + 30)]
+    intake.workflow_tasks.running.update(permits)
+    await poll()
+
+    seconds = 2.9
+    assert not await _passes(poll)
+    seconds = 3.1  # Tasks that are stuck do not shut out the others for good.
+    await poll()
+
+    del permits[limit:]
+    await poll()
 
 
 @pytest.mark.usefixtures("_no_exceptions")

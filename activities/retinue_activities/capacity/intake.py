@@ -17,8 +17,9 @@ _LATE_SECONDS = 0.02
 _DATABASE_BACKLOG = 16
 # The worker is also behind if this many activities have arrived but not begun, since the SDK buffers without limit.
 _BUFFERED_ACTIVITIES = 4
-# With this many workflow tasks running, one more would only make each of them slower.
-_WORKFLOW_TASKS = 16
+# With this many workflow tasks running, one more would only make each of them slower. The limit is higher for the
+# tasks of cached workflows, so that those go first.
+_WORKFLOW_TASKS, _CACHED_WORKFLOW_TASKS = 16, 24
 # If an activity has waited this long in Temporal's queue, then begun runs are queuing, and a new root would join them.
 _QUEUED_SECONDS = 0.3
 _BUSY_SECONDS = 0.1  # A worker with a backlog catches up for a moment before each task, and is not idle then.
@@ -26,7 +27,7 @@ _RECHECK_SECONDS = 0.01
 _PAUSED_RECHECK_SECONDS = 0.25
 # A worker that stays behind still takes a task, and a root run, this often. So a tool that hogs the CPU cannot stop the
 # worker, and one tenant's burst cannot shut out another tenant's run.
-_LONGEST_TASK_GAP_SECONDS = 0.1
+_TASK_GAP_SECONDS = 0.1
 _ROOT_GAP_SECONDS = 0.5
 _LONGEST_ROOT_WAIT_SECONDS = 1.5
 
@@ -53,6 +54,7 @@ class Intake:
         self._database_backlog = database_backlog
         self._wants_new_roots = wants_new_roots
         self._behind_at = -math.inf
+        self._polled_for_cached_at = -math.inf
         self._next_root_at = -math.inf
         self._found_queue_at = -math.inf
 
@@ -72,9 +74,14 @@ class Intake:
             self._next_root_at = min(max(self._next_root_at, now) + _ROOT_GAP_SECONDS, now + _LONGEST_ROOT_WAIT_SECONDS)
 
     async def before_cached_workflow(self) -> None:
-        """Wait until the worker may take a task of a workflow in its cache. Such a task continues begun work."""
-        while self.is_paused:
-            await asyncio.sleep(_PAUSED_RECHECK_SECONDS)
+        """Wait until the worker may take a task of a workflow in its cache. Such a task continues begun work.
+
+        This poll needs a limit too, because Temporal also answers it from the shared queue, if that has a backlog.
+        """
+        while time.monotonic() < self._polled_for_cached_at + self._gap_over(_CACHED_WORKFLOW_TASKS):
+            await asyncio.sleep(_RECHECK_SECONDS)
+        self._polled_for_cached_at = time.monotonic()
+        await self._until_unpaused()
 
     async def before_activity(self) -> None:
         """Wait until the worker has caught up with its tasks, and so can start another at once."""
@@ -90,13 +97,25 @@ class Intake:
         while self._is_short_of_room and time.monotonic() < self._next_root_at:
             await asyncio.sleep(_RECHECK_SECONDS)
         self._next_root_at = -math.inf
-        await self._catch_up(self.workflow_tasks)
+        await self._catch_up(self.workflow_tasks, lambda: self._gap_over(_WORKFLOW_TASKS))
 
-    async def _catch_up(self, tasks: TaskPermits) -> None:
-        while await self._is_behind() and time.monotonic() < tasks.polled_at + _LONGEST_TASK_GAP_SECONDS:
+    async def _catch_up(self, tasks: TaskPermits, gap: Callable[[], float] = lambda: 0) -> None:
+        while await self._is_behind() and time.monotonic() < tasks.polled_at + max(gap(), _TASK_GAP_SECONDS):
             await asyncio.sleep(_RECHECK_SECONDS)
         tasks.polled_at = time.monotonic()
-        await self.before_cached_workflow()
+        await self._until_unpaused()
+
+    async def _until_unpaused(self) -> None:
+        while self.is_paused:
+            await asyncio.sleep(_PAUSED_RECHECK_SECONDS)
+
+    def _gap_over(self, limit: int) -> float:
+        """Return the seconds between two polls for workflow tasks. Each running task over `limit` adds to them.
+
+        At a fixed gap, a slow worker would take tasks faster than it ends them, until they all timed out and had to be
+        done again. With a hard limit, a few tasks that wait for one tree's lock would shut out all other runs.
+        """
+        return _TASK_GAP_SECONDS * max(len(self.workflow_tasks.running) - limit, 0)
 
     @property
     def _has_buffered_activities(self) -> bool:
