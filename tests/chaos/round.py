@@ -39,6 +39,7 @@ class Round:
         self.evidence = Evidence(self._models.log, cluster.downtime)
         self._editor = Editor(self._app, provider, self._models, self.evidence, Random(f"{seed} editor"))
         self._stage = Stage(self._app, self.evidence, self._editor, cluster, folder, seed)
+        self._given_up = []
 
     async def play(self, kinds, burst, harm, is_over):
         workload.RESUMED.clear()
@@ -58,6 +59,7 @@ class Round:
             await asyncio.gather(*trees, self._burst(burst, len(kinds) // 2, is_over))
             await self._until_evals_have_ended()
             over.set()
+            await self._until_given_up_trees_have_ended()
             for helper in helpers:
                 helper.cancel()
         self.evidence.harm = {**self._cluster.harm, "provider_faults": self._models.faults.total()}
@@ -78,10 +80,17 @@ class Round:
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     await play_tree(tree, kind, is_over)
             except Exception:  # One tree's surprise must not cost a long round its other findings.
+                self._given_up.append(tree)
                 self.evidence.surprises.append((tree.id, traceback.format_exc()))
                 journal.note(self._folder, f"{tree.id} ({kind}) was given up:\n{traceback.format_exc()}")
             else:
                 journal.note(self._folder, f"{tree.id} ({kind}) is over")
+
+    async def _until_given_up_trees_have_ended(self):
+        """A tree that still writes while the checks read would fail checks that it has not broken."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await asyncio.gather(*(tree.until() for tree in self._given_up), return_exceptions=True)
 
     async def _until_evals_have_ended(self):
         """A start that an outage cut short may have made one too."""
