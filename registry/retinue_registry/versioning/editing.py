@@ -113,11 +113,13 @@ async def save_edit(
 
     async def precondition(draft: Draft) -> None:
         await _require_unchanged(draft, edited.definition.name, request.label, seen)
-        if any(rollout.label == request.label for rollout in draft.snapshot.rollouts):
-            message = f"A rollout of '{request.label}' is running. Stop it first, or use another label."
-            raise CompilationError([Finding("rollout_conflict", message, "label")])
 
-    [saved] = await save_all(registry, [edited], request, author, False, precondition)
+    try:
+        [saved] = await save_all(registry, [edited], request, author, False, precondition)
+    except RetinueError as error:
+        if error.code != "rollout_conflict":
+            raise
+        raise CompilationError([Finding(error.code, error.message, "label")]) from None
     return saved
 
 
