@@ -1,6 +1,6 @@
 """Rows in the form in which release 0.1.0 wrote them are converted once, by the upgrade.
 
-`tests/compatibility/test_upgrade.py` checks the same on rows that the release's own code writes.
+The tests in `tests/compatibility/upgrades` check the same on rows that the release's own code writes.
 """
 
 import asyncio
