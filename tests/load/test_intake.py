@@ -10,7 +10,9 @@ from temporalio.worker import SlotPermit, Worker
 
 from retinue import Retinue, RetinueError, RetinuePlugin
 from retinue.testing import call
+from retinue_activities import wire
 from retinue_activities.capacity import intake as intake_module
+from retinue_activities.capacity import tuner
 from retinue_activities.capacity.intake import Intake
 from tests.support.scripts import heard, report
 from tests.support.waiting import eventually
@@ -51,18 +53,33 @@ async def test_a_worker_that_is_behind_only_continues_cached_workflows(backlog):
 @pytest.mark.parametrize(("gate", "limit"), [("before_new_workflow", 16), ("before_cached_workflow", 24)])
 async def test_each_workflow_task_too_many_lengthens_the_wait_for_the_next(monkeypatch, gate, limit):
     clock = SimpleNamespace(monotonic=lambda: seconds)
-    monkeypatch.setattr(intake_module, "time", clock)
+    for module in (intake_module, tuner):
+        monkeypatch.setattr(module, "time", clock)
     intake, seconds = Intake(lambda: 0, lambda: True), 0
-    poll, permits = getattr(intake, gate), [SlotPermit() for _ in range(limit + 30)]
-    intake.workflow_tasks.running.update(permits)
-    await poll()
+    poll, supplier = getattr(intake, gate), tuner.tuner_for(intake, 1, 1)._get_workflow_task_slot_supplier()
 
+    def begin(count, workflow_type=wire.WORKFLOW_OF["agent"]):
+        info = SimpleNamespace(workflow_type=workflow_type)
+        tasks = [SimpleNamespace(permit=SlotPermit(), slot_info=info) for _ in range(count)]
+        for task in tasks:
+            supplier.mark_slot_used(task)
+        return tasks
+
+    tasks = begin(limit + 30) + begin(40, "UsersOwn")
+    await poll()
     seconds = 2.9
     assert not await _passes(poll)
-    seconds = 3.1  # Tasks that are stuck do not shut out the others for good.
+    seconds = 3.1
     await poll()
 
-    del permits[limit:]
+    for task in tasks[:20]:
+        supplier.release_slot(task)
+    seconds = 4.2
+    await poll()
+
+    seconds = 9.9
+    await poll()
+    seconds = 10.1  # The tasks that are left have outlasted their timeout, so they only wait.
     await poll()
 
 

@@ -20,13 +20,14 @@ _BUFFERED_ACTIVITIES = 4
 # With this many workflow tasks running, one more would only make each of them slower. The limit is higher for the
 # tasks of cached workflows, so that those go first.
 _WORKFLOW_TASKS, _CACHED_WORKFLOW_TASKS = 16, 24
+_WORKFLOW_TASK_TIMEOUT_SECONDS = 10  # This is Temporal's default.
 # If an activity has waited this long in Temporal's queue, then begun runs are queuing, and a new root would join them.
 _QUEUED_SECONDS = 0.3
 _BUSY_SECONDS = 0.1  # A worker with a backlog catches up for a moment before each task, and is not idle then.
 _RECHECK_SECONDS = 0.01
 _PAUSED_RECHECK_SECONDS = 0.25
-# A worker that stays behind still takes a task, and a root run, this often. So a tool that hogs the CPU cannot stop the
-# worker, and one tenant's burst cannot shut out another tenant's run.
+# A worker that stays behind still takes a task, and a root run, this often, unless workflow tasks pile up. So a tool
+# that hogs the CPU cannot stop the worker, and one tenant's burst cannot shut out another tenant's run.
 _TASK_GAP_SECONDS = 0.1
 _ROOT_GAP_SECONDS = 0.5
 _LONGEST_ROOT_WAIT_SECONDS = 1.5
@@ -39,6 +40,8 @@ class TaskPermits:
     not_begun: WeakSet[object] = field(default_factory=WeakSet)
     """A permit for each open poll, and for each task that has arrived but has not begun."""
     running: WeakSet[object] = field(default_factory=WeakSet)
+    runs_began_at: dict[int, float] = field(default_factory=dict)
+    """When each running task of an agent's or a flow's workflow began, by the `id` of its permit."""
     polled_at: float = -math.inf
 
 
@@ -113,9 +116,15 @@ class Intake:
         """Return the seconds between two polls for workflow tasks. Each running task over `limit` adds to them.
 
         At a fixed gap, a slow worker would take tasks faster than it ends them, until they all timed out and had to be
-        done again. With a hard limit, a few tasks that wait for one tree's lock would shut out all other runs.
+        done again. Tasks that only wait must not shut out other runs, though. So a task no longer counts once it is
+        older than its timeout, as in an outage, and tasks of the user's workflows never count, because their local
+        activities may be long.
         """
-        return _TASK_GAP_SECONDS * max(len(self.workflow_tasks.running) - limit, 0)
+        began_at, since = self.workflow_tasks.runs_began_at, time.monotonic() - _WORKFLOW_TASK_TIMEOUT_SECONDS
+        for permit_id, at in began_at.copy().items():  # The SDK's threads change the original.
+            if at < since:
+                began_at.pop(permit_id, None)
+        return _TASK_GAP_SECONDS * max(len(began_at) - limit, 0)
 
     @property
     def _has_buffered_activities(self) -> bool:

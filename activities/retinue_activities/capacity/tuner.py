@@ -1,6 +1,7 @@
 """Connects a worker's `Intake` to Temporal's SDK, which asks for a permit before each poll."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from weakref import WeakSet
 
@@ -14,6 +15,7 @@ from temporalio.worker import (
     WorkerTuner,
 )
 
+from retinue_activities import wire
 from retinue_activities.capacity.intake import Intake, TaskPermits
 
 SDK_DEFAULT_SLOTS = 100
@@ -61,10 +63,13 @@ class _Permits(CustomSlotSupplier):
     def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
         self._tasks.not_begun.discard(ctx.permit)
         self._tasks.running.add(ctx.permit)
+        if getattr(ctx.slot_info, "workflow_type", None) in wire.WORKFLOW_OF.values():
+            self._tasks.runs_began_at[id(ctx.permit)] = time.monotonic()
 
     def release_slot(self, ctx: SlotReleaseContext) -> None:
         for permits in (self._given, self._sticky, self._tasks.not_begun, self._tasks.running):
             permits.discard(ctx.permit)
+        self._tasks.runs_began_at.pop(id(ctx.permit), None)
 
     def _wait_for(self, ctx: SlotReserveContext) -> Callable[[], Awaitable[None]]:
         if ctx.slot_type == "activity":
