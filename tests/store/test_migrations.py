@@ -15,6 +15,7 @@ from sqlmodel import select
 
 from retinue import Retinue
 from retinue_registry.common.system import now
+from retinue_registry.store.migrations.backfill_0007 import mcp_tool_behind
 from retinue_registry.store.sql import digests, engines
 from retinue_registry.store.sql.tables import DeliveryRow, ScoreRow
 from retinue_registry.store.tree import hook_outbox
@@ -176,6 +177,26 @@ async def test_an_upgrade_without_the_key_changes_nothing_and_can_be_repeated_wi
 
     assert [rule.args for rule in await app.approvals.rules()] == [{"order": "A", "amount": 10}]
     assert [row.hook for row in (await dump(app))["retinue_deliveries"]] == ["mail"]
+
+
+async def test_after_an_upgrade_with_a_new_key_a_process_without_it_is_refused(old):
+    old.keys = []
+    old.add_rule("short", {"order": "A"}, refund_schema(amount=10))
+    await old.upgrade(keys=[KEY])
+    await refused("encryption_key_missing", Retinue(database_url=old.url).agents.list())
+
+
+@pytest.mark.parametrize(
+    ("called", "offered", "tool"),
+    [
+        ("crm_find", {"crm_find": "crm.find"}, "crm.find"),
+        ("crm_made_up", {"crm_find": "crm.find"}, None),
+        ("crm_find", {}, "crm.find"),
+        ("crm_for Ann\0", {}, None),
+    ],
+)
+def test_a_name_that_a_model_made_up_is_not_stored_as_an_mcp_tools_name(called, offered, tool):
+    assert mcp_tool_behind(called, ["crm"], offered) == tool
 
 
 @pytest.mark.parametrize("keys", [[KEY], []], ids=["encrypted", "not encrypted"])

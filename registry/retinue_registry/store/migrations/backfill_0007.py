@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -256,11 +256,7 @@ class _Backfill:
         if named := [name for name in names if called in (shown_tool_name(name), tool_name_for_model(name))]:
             return named[0]
         servers = [name[:-2] for name in names if name.endswith(".*")]
-        if servers and called in (offered := self._offered(run.id)):
-            return offered[called]
-        # Release 0.1.0 did not store what it offered to a model, so the name is split after the server's.
-        server = max((one for one in servers if called.startswith(f"{one}_")), key=len, default=None)
-        return server and f"{server}.{called[len(server) + 1 :]}"
+        return mcp_tool_behind(called, servers, self._offered(run.id)) if servers else None
 
     def _load_offered(self, run_id: str) -> dict[str, str | None]:
         """Map each name that a run's model was offered to the MCP tool behind it, or to `None` for any other tool."""
@@ -340,3 +336,15 @@ def _is_json_container(text: str) -> bool:
     with suppress(ValueError):
         return isinstance(json_values.loads(text), dict | list)
     return False
+
+
+def mcp_tool_behind(called: str, servers: Sequence[str], offered: Mapping[str, str | None]) -> str | None:
+    """Return the name of the MCP tool that a model called, or `None` if the model made the name up.
+
+    A tool's name is stored in the clear, so a name that is only the model's own text must not pass for one.
+    """
+    if offered:
+        return offered.get(called)
+    # Release 0.1.0 did not store what it offered to a model, so the name is split after the server's.
+    server = max((one for one in servers if called.startswith(f"{one}_")), key=len, default=None)
+    return f"{server}.{called[len(server) + 1 :]}" if server and called == tool_name_for_model(called) else None

@@ -210,7 +210,15 @@ class Database:
     def _upgrade(self) -> bool:
         self._make_folder()
         with self._transaction("migrate") as connection:
-            return schema.upgrade(connection)
+            has_content = schema.exists(connection)
+            if not schema.upgrade(connection):
+                return False
+            if has_content:  # Migrations write content too, so they follow the same rule for keys as other writes.
+                with Session(connection) as session:
+                    key_check.verify(session)
+                    if self.cipher:
+                        key_check.write(session)
+            return True
 
     def _make_folder(self) -> None:
         if self._is_sqlite:

@@ -18,9 +18,14 @@ _WORKER_WAIT_MS = 200
 _alembic_lock = threading.Lock()  # Alembic keeps the running migration in module globals.
 
 
+def exists(connection: Connection) -> bool:
+    """Return True if the database has Retinue's tables, of any release."""
+    return inspect(connection).has_table(VERSION_TABLE)
+
+
 def is_current(connection: Connection) -> bool:
     """Return True if the database has the schema that this code needs. Raise an error if its schema is newer."""
-    if not inspect(connection).has_table(VERSION_TABLE):
+    if not exists(connection):
         return False
     found = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
     # A migration's file name starts with its revision, and revisions sort in the order in which they are applied.

@@ -30,7 +30,8 @@ def upgrade() -> None:
     op.create_index("retinue_wakeups_to_repeat", "retinue_wakeups", ["task_queue", "is_repeated", "id"])
 
     insert = "INSERT INTO retinue_wakeups (run_id, step_key, call_key, task_queue, is_repeated)"
-    # A queued run was woken through the row of the run before it, so every queued run gets a wake-up.
+    # A queued run was woken through the row of the run before it, so every queued run gets a wake-up. That also starts
+    # a run that is queued behind one which only waits for people.
     op.execute(
         f"{insert} SELECT id, '', '', task_queue, FALSE FROM retinue_runs "
         "WHERE ended_at IS NULL AND (wake_requested_at IS NOT NULL OR queued)"

@@ -15,11 +15,6 @@ UPDATE retinue_conversations SET holder = (
     ORDER BY place LIMIT 1
 )
 """
-# A queued run may be behind a run that only waits for people. The sweeper signals it, and it then looks again.
-_WAKEUPS = """
-INSERT INTO retinue_wakeups (run_id, step_key, call_key, task_queue, is_repeated)
-SELECT id, '', '', task_queue, false FROM retinue_runs WHERE queued AND ended_at IS NULL
-"""
 # Earlier releases did not note what a model had read. Only a task that outlasted its caller is known to be unread.
 _TASKS = """
 INSERT INTO retinue_conversation_tasks (run_id, root_id, lineage, time, is_read, is_cleared)
@@ -56,5 +51,5 @@ def upgrade() -> None:
         sa.Column("is_cleared", sa.Boolean, nullable=False),
         sa.Index("retinue_conversation_tasks_newest", "lineage", "time"),
     )
-    for statement in (_HOLDERS, _WAKEUPS, _TASKS):
+    for statement in (_HOLDERS, _TASKS):
         op.execute(statement)
