@@ -10,9 +10,12 @@ from retinue import AgentDefinition
 from retinue_registry.store.sql.tables import Table
 from tests.support.resources import accounting_for_sql
 
-_NOT_COPIED = {"catalog", "definition_copies", "offers", "notices", "charges", "totals"}
+_NOT_COPIED = {"catalog", "definition_copies", "offers", "notices", "charges", "totals", "leases"}
 _NAME_COLUMNS = {"retinue_versions": "name", "retinue_names": "name"}
-_ID_COLUMNS = {"id", "root_id", "run_id", "parent_id", "lineage", "key", "call_key", "head", "approval_id", "rule_id"}
+_ID_COLUMNS = {
+    *("id", "root_id", "run_id", "parent_id", "lineage", "head"),
+    *("key", "call_key", "call_id", "approval_id", "rule_id"),
+}
 
 
 async def lists(_, server):
