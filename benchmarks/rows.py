@@ -10,7 +10,8 @@ from retinue import AgentDefinition
 from retinue_registry.store.sql.tables import Table
 from tests.support.resources import accounting_for_sql
 
-_NOT_COPIED = {"catalog", "definition_copies", "offers", "notices", "charges", "totals", "leases"}
+# These tables are copied, besides those whose rows belong to a tree.
+_ALSO_COPIED = {"retinue_requests", "retinue_rules", "retinue_audit", "retinue_names", "retinue_versions"}
 _NAME_COLUMNS = {"retinue_versions": "name", "retinue_names": "name"}
 _ID_COLUMNS = {
     *("id", "root_id", "run_id", "parent_id", "lineage", "head"),
@@ -74,7 +75,7 @@ async def fill(client, runs, **expressions):
     def copy(session):
         connection = session.connection()
         for name, of in Table.metadata.tables.items():
-            if name.removeprefix("retinue_") not in _NOT_COPIED:
+            if "root_id" in of.columns or name in _ALSO_COPIED:
                 columns = [column for column in of.columns if column is not of.autoincrement_column]
                 names = ", ".join(f'"{one.name}"' for one in columns)
                 values = ", ".join(expressions.get(one.name) or _copied(one) for one in columns)
