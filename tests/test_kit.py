@@ -1,10 +1,14 @@
+import asyncio
+
 import pytest
 from temporalio.client import Client
 from temporalio.testing import WorkflowEnvironment
 
 from retinue import AgentDefinition, Approvers, Retinue
 from retinue.testing import TestKit, call, outline
+from retinue_registry.store.tree import run_state
 from tests.support import mcp_server
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -45,6 +49,30 @@ async def test_a_script_keeps_its_turns_under_a_history_limit_and_mcp_servers_ar
         )
         await kit.apply(AgentDefinition(name="a", model="openai:x", tools=["files.*", "crm.*"], history_limit=3))
         assert (await kit.run("a", "go")).output.startswith("""["c"]The tools of 'crm' are unavailable""")
+
+
+async def test_the_kit_waits_for_a_run_that_is_queued_behind_a_later_run_of_its_conversation(app, retinue_kit):
+    app.tool(name="pay", approval=True)(lambda: "paid")
+    is_answering, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def slowly(prompt):
+        is_answering.set()
+        await may_answer.wait()
+        return "It still waits."
+
+    async with retinue_kit(app, deps=None) as kit:
+        kit.script("a", call("pay"), slowly, "It is paid.")
+        await kit.apply(AgentDefinition(name="a", model="openai:x", tools=["pay"]))
+        waiting = await kit.run("a", "Pay.", conversation="c")
+        await kit.app.start("a", "Any news?", conversation="c")
+        await is_answering.wait()
+
+        approving = asyncio.create_task(kit.approve())
+        read = kit.app._engine.database.read
+        await eventually(lambda: read(lambda session: run_state.read(session, waiting.id).run.is_idle))
+        await asyncio.wait([approving], timeout=0.3)  # The kit looks at the queued run several times meanwhile.
+        may_answer.set()
+        assert (await approving).output == "It is paid."
 
 
 @pytest.mark.parametrize("name", ["read", "files.read", "files_read", "*", "raed"])

@@ -13,6 +13,9 @@ def are_all_at_rest(session: Session) -> bool:
 
 
 def is_only_waiting(session: Session, run_id: str) -> bool:
-    """Return whether all of the flow's open steps are waiting, and no open run has a change still to notice."""
-    is_idle = run_state.read(session, run_id).run.is_idle
-    return is_idle and not wakeups.any_pending(session)
+    """Return whether the run is a flow whose open steps all wait, and no open run has a change still to notice.
+
+    An idle agent does not count. It is queued in its conversation, and goes on by itself when its turn comes.
+    """
+    run = run_state.read(session, run_id).run
+    return run.kind == "flow" and run.is_idle and not wakeups.any_pending(session)
