@@ -111,7 +111,8 @@ _REASON_OF_BARE_STATUS = {
 }
 _MAX_CAUSE_LENGTH = 2000
 # Local models put their reasoning in `<think>` tags, which Pydantic AI removes from the text on some protocols only.
-_ONLY_REASONING = re.compile(r"\s*<think>(?:(?!</think>).)*+(?:</think>\s*)?", re.DOTALL)
+# The group is atomic and not possessive, because Python before 3.11.5 mismatches a lookahead in a possessive group.
+_ONLY_REASONING = re.compile(r"\s*<think>(?>.*?</think>\s*|.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
