@@ -195,7 +195,7 @@ async def _becomes_ready(server: OwnServer) -> bool:
     give_up_at = time.monotonic() + _START_SECONDS
     while server.process.poll() is None and time.monotonic() < give_up_at:
         output = server.log.read_bytes()
-        # The banner comes last, once the Web UI is up too. A server that lost a port may print it and then die.
+        # The banner comes last, once the Web UI listens too. A server that lost a port may print it and then die.
         if b"Metrics:" in output and b"Failed to start gRPC listener" not in output:
             return True
         await asyncio.sleep(0.05)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -24,6 +25,16 @@ ANY_PORTS = ("--port", 0, "--ui-port", 0, "--console-port", 0)
 def read(url):
     with urllib.request.urlopen(url) as response:
         return response.read()
+
+
+def read_from_web_ui(url):
+    """Return `None` while the Web UI waits to connect again. It starts before the server, whose port refuses it."""
+    try:
+        return read(url)
+    except urllib.error.HTTPError as error:
+        if error.code != 503:
+            raise
+        return None
 
 
 def is_listening(address):
@@ -88,7 +99,7 @@ async def test_dev_is_shared_by_commands_keeps_its_state_and_leaves_no_process(c
 
     async with cli.serving("dev", *ANY_PORTS) as dev:
         page = f"{dev.announced['ui_url']}/api/v1/namespaces/default/workflows/first"
-        assert b"COMPLETED" in await asyncio.to_thread(read, page)
+        assert b"COMPLETED" in await eventually(lambda: asyncio.to_thread(read_from_web_ui, page))
         dev.kill()
         await eventually(lambda: not is_listening(dev.announced["temporal"]))
 
