@@ -4,19 +4,17 @@ import asyncio
 import os
 import subprocess
 import time
-import uuid
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from statistics import median
 
 from temporalio.api.enums.v1 import TimeoutType
 
-from benchmarks.installation import seconds_of
+from benchmarks.installation import new_settings, seconds_of
 from benchmarks.overload import new_trial
 from benchmarks.report import table
 from benchmarks.scale_app import make_app
 from retinue.testing import call
-from tests.support.postgres import running_postgres
 
 RUNS = 1000
 SLOW_SECONDS = 20
@@ -159,26 +157,18 @@ def _starved_of_cpu():
 
 async def backlog(temporal, server):
     """Waiting runs are approved while no worker runs. The next worker finds them all, on a machine short of CPU."""
-    with running_postgres() as postgres:
-        settings = {
-            "temporal": server.address,
-            "database_url": postgres.new_database(),
-            "task_queue": str(uuid.uuid4()),
-        }
-        client = make_app(**settings)
-        await client._engine.database.upgrade()
-        async with client:
-            async with client.worker():
-                handles = [await client.start("payer", "go", stream=False) for _ in range(BACKLOG_RUNS)]
-                for handle in handles:
-                    await handle.result(until="paused")
-            for approval in await client.approvals.list(limit=BACKLOG_RUNS):
-                await client.approvals.approve(approval.id)
-            with _starved_of_cpu():
-                async with make_app(**settings) as app, app.worker():
-                    began = time.monotonic()
-                    runs = [await handle.result() for handle in handles]
-                    seconds = time.monotonic() - began
+    async with new_settings(server) as settings, make_app(**settings) as client:
+        async with client.worker():
+            handles = [await client.start("payer", "go", stream=False) for _ in range(BACKLOG_RUNS)]
+            for handle in handles:
+                await handle.result(until="paused")
+        for approval in await client.approvals.list(limit=BACKLOG_RUNS):
+            await client.approvals.approve(approval.id)
+        with _starved_of_cpu():
+            async with make_app(**settings) as app, app.worker():
+                began = time.monotonic()
+                runs = [await handle.result() for handle in handles]
+                seconds = time.monotonic() - began
     timeouts = [
         event.workflow_task_timed_out_event_attributes.timeout_type
         for run in runs

@@ -8,8 +8,19 @@ import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from benchmarks.scale_app import make_app
+from retinue_registry.store.sql.database import Database
 from tests.support.postgres import running_postgres
 from tests.support.resources import ProcessAccount
+
+
+@asynccontextmanager
+async def new_settings(server):
+    """Yields the settings for `make_app`, with a task queue and a migrated PostgreSQL database of their own."""
+    with running_postgres() as postgres:
+        url = postgres.new_database()
+        await (database := Database(url)).upgrade()
+        database.close()
+        yield {"temporal": server.address, "database_url": url, "task_queue": str(uuid.uuid4())}
 
 
 @asynccontextmanager
@@ -19,13 +30,11 @@ async def installation(server, workers=1, **environment):
     `environment` has further variables for the workers.
     """
     async with AsyncExitStack() as stack:
-        url, queue = stack.enter_context(running_postgres()).new_database(), str(uuid.uuid4())
-        client = make_app(temporal=server.address, database_url=url, task_queue=queue)
-        await client._engine.database.upgrade()
+        client = make_app(**(settings := await stack.enter_async_context(new_settings(server))))
         variables = environment | {
             "TEMPORAL_ADDRESS": server.address,
-            "RETINUE_DATABASE_URL": url,
-            "RETINUE_TASK_QUEUE": queue,
+            "RETINUE_DATABASE_URL": settings["database_url"],
+            "RETINUE_TASK_QUEUE": settings["task_queue"],
             "RETINUE_APP": "benchmarks.scale_app:app",
         }
         accounts = [await stack.enter_async_context(_worker(variables)) for _ in range(workers)]

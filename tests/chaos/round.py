@@ -4,7 +4,7 @@ import asyncio
 import json
 import pickle
 import traceback
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from itertools import cycle, islice
 from random import Random
@@ -88,16 +88,14 @@ class Round:
 
     async def _until_given_up_trees_have_ended(self):
         """A tree that still writes while the checks read would fail checks that it has not broken."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await asyncio.gather(*(tree.until() for tree in self._given_up), return_exceptions=True)
+        async with _for_as_long_as_patience_lasts():
+            await asyncio.gather(*(tree.until() for tree in self._given_up), return_exceptions=True)
 
     async def _until_evals_have_ended(self):
         """A start that an outage cut short may have made one too."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                for found in await persistently(partial(self._app.evals.list, limit=10_000)):
-                    await persistently(partial(self._app.evals.result, found.id))
+        async with _for_as_long_as_patience_lasts():
+            for found in await persistently(partial(self._app.evals.list, limit=10_000)):
+                await persistently(partial(self._app.evals.result, found.id))
 
     async def _decide(self):
         """Decide the calls to `pay`. The scenarios decide the other tools' requests themselves."""
@@ -116,6 +114,14 @@ class Round:
         while True:
             await asyncio.sleep(20)
             self._mcp_server.sessions.clear()
+
+
+@asynccontextmanager
+async def _for_as_long_as_patience_lasts():
+    """Leave the block quietly if it takes too long. The checks then report whatever has not ended."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            yield
 
 
 async def play(folder, seed, kinds, *, burst=0, harm=True, sabotage=False, is_over=has_ended):

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from functools import cached_property
 
 import flask
 import oidc_provider_mock
@@ -52,6 +53,7 @@ class Identity:
 
     def rotate_key(self):
         self._storage.jwk = type(self._storage.jwk).generate_key(is_private=True)
+        vars(self).pop("_key", None)
 
     def access_token(self, email="ann@example.com", header=None, **changed):
         """The provider's own access tokens are opaque, so sign one as RFC 9068 describes, with the provider's key."""
@@ -61,12 +63,13 @@ class Identity:
     def count(self, path):
         return sum(asked == path for asked, _ in self.requests)
 
+    @cached_property
     def _key(self):
         return RSAKey.import_key(self._storage.jwk.as_dict(is_private=True))
 
     def _signed(self, claims, header):
         given = {name: value for name, value in claims.items() if value is not None}
-        return jwt.encode({"alg": "RS256", "kid": self._key().kid, **header}, given, self._key())
+        return jwt.encode({"alg": "RS256", "kid": self._key.kid, **header}, given, self._key)
 
     def _before(self):
         self.requests.append((flask.request.path, flask.request.values.to_dict()))
@@ -75,7 +78,7 @@ class Identity:
     def _after(self, response):
         if response.is_json and "id_token" in (tokens := response.json):
             if self.changed_claims:
-                claims = jwt.decode(tokens["id_token"], self._key()).claims
+                claims = jwt.decode(tokens["id_token"], self._key).claims
                 tokens["id_token"] = self._signed(claims | self.changed_claims, {})
                 response.data = flask.json.dumps(tokens)
             self.issued += [value for name, value in tokens.items() if name.endswith("_token")]

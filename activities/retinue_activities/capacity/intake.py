@@ -40,7 +40,7 @@ class TaskPermits:
     not_begun: WeakSet[object] = field(default_factory=WeakSet)
     """A permit for each open poll, and for each task that has arrived but has not begun."""
     running: WeakSet[object] = field(default_factory=WeakSet)
-    runs_began_at: dict[int, float] = field(default_factory=dict)
+    task_began_at: dict[int, float] = field(default_factory=dict)
     """When each running task of an agent's or a flow's workflow began, by the `id` of its permit."""
     polled_at: float = -math.inf
 
@@ -120,7 +120,7 @@ class Intake:
         older than its timeout, as in an outage, and tasks of the user's workflows never count, because their local
         activities may be long.
         """
-        began_at, since = self.workflow_tasks.runs_began_at, time.monotonic() - _WORKFLOW_TASK_TIMEOUT_SECONDS
+        began_at, since = self.workflow_tasks.task_began_at, time.monotonic() - _WORKFLOW_TASK_TIMEOUT_SECONDS
         for permit_id, at in began_at.copy().items():  # The SDK's threads change the original.
             if at < since:
                 began_at.pop(permit_id, None)

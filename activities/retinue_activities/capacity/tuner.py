@@ -64,12 +64,12 @@ class _Permits(CustomSlotSupplier):
         self._tasks.not_begun.discard(ctx.permit)
         self._tasks.running.add(ctx.permit)
         if getattr(ctx.slot_info, "workflow_type", None) in wire.WORKFLOW_OF.values():
-            self._tasks.runs_began_at[id(ctx.permit)] = time.monotonic()
+            self._tasks.task_began_at[id(ctx.permit)] = time.monotonic()
 
     def release_slot(self, ctx: SlotReleaseContext) -> None:
         for permits in (self._given, self._sticky, self._tasks.not_begun, self._tasks.running):
             permits.discard(ctx.permit)
-        self._tasks.runs_began_at.pop(id(ctx.permit), None)
+        self._tasks.task_began_at.pop(id(ctx.permit), None)
 
     def _wait_for(self, ctx: SlotReserveContext) -> Callable[[], Awaitable[None]]:
         if ctx.slot_type == "activity":
