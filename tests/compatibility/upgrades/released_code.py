@@ -20,7 +20,7 @@ _COMPATIBILITY = Path(__file__).parents[1]
 @asynccontextmanager
 async def running_on_release(version, folder, script, *arguments):
     """Yield a process that runs the script on the release's code, and writes its errors to `released.log`."""
-    shutil.unpack_archive(_COMPATIBILITY / f"releases/{version}.tar.gz", code := folder / "released", filter="data")
+    shutil.unpack_archive(_COMPATIBILITY / f"releases/{version}.tar.gz", code := folder / "released")
     path = [code, code / "workflows", code / "activities", code / "registry", _COMPATIBILITY.parents[1]]
     with (folder / "released.log").open("w") as log:
         process = await asyncio.create_subprocess_exec(
