@@ -51,6 +51,7 @@ async def test_a_script_keeps_its_turns_under_a_history_limit_and_mcp_servers_ar
         assert (await kit.run("a", "go")).output.startswith("""["c"]The tools of 'crm' are unavailable""")
 
 
+@pytest.mark.slow
 async def test_the_kit_waits_for_a_run_that_is_queued_behind_a_later_run_of_its_conversation(app, retinue_kit):
     app.tool(name="pay", approval=True)(lambda: "paid")
     is_answering, may_answer = asyncio.Event(), asyncio.Event()
@@ -103,6 +104,7 @@ async def test_the_kit_sends_a_reminder_and_approves_as_whoever_is_needed(app, r
         assert [vote.by for vote in (await kit.app.approvals.get(request.id)).votes] == voters
 
 
+@pytest.mark.slow
 async def test_a_script_reads_notices_and_a_hook_that_uses_the_app_reaches_the_kits_copy(app, retinue_kit):
     app.tool(name="pay", approval=True)(lambda: "Paid.")
 

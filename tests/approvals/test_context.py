@@ -53,6 +53,7 @@ async def test_a_step_shows_the_calls_of_its_own_item_and_those_outside_the_loop
         assert [one.args["order"] for one in approval.context.calls] == ["Z", approval.question[0]]
 
 
+@pytest.mark.slow
 async def test_a_context_is_bounded_and_leaves_out_later_calls(world):
     shop = Shop(world.app)
     shop.orders |= {"A": "x" * 50_000, "B": "y" * 500_000}

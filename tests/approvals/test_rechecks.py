@@ -71,6 +71,7 @@ async def test_changed_evidence_asks_again_despite_a_rule_and_the_new_result_is_
     assert (await approve(world, run), shop.paid) == (None, ["A"])
 
 
+@pytest.mark.slow
 async def test_each_lookup_keeps_its_newest_result_as_evidence_and_a_failed_repeat_never_runs_the_body(world, shop):
     run = await waiting(world, LOOK, call("order_status", order="B"), REFUND)
     shop.orders["A"] = {"refunded": "partly"}
@@ -102,6 +103,7 @@ async def test_only_the_named_fields_count(world):
     assert (await approve(world, run), shop.paid) == (None, ["A"])
 
 
+@pytest.mark.slow
 async def test_a_callers_lookup_from_an_earlier_run_is_repeated_as_that_caller_and_passes_authorizers(world, shop):
     allowed = {"desk"}
     world.app.authorize(lambda ctx, made: made.name == "refund" or ctx.run.name in allowed)
@@ -134,6 +136,7 @@ async def test_a_resume_repeats_the_lookup_of_the_run_that_it_resumes(world, sho
     assert (codes(await approve(world, await world.app.runs.resume(run.id))), shop.paid) == (["evidence_changed"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_one_loop", [True, False])
 async def test_each_item_of_a_loop_rechecks_its_own_lookup(world, shop, in_one_loop):
     look = {"name": "look", "tool": "order_status", "args": {"order": "{{ item }}"}}
@@ -150,6 +153,7 @@ async def test_each_item_of_a_loop_rechecks_its_own_lookup(world, shop, in_one_l
     assert (await approve(world, run), sorted(shop.paid)) == (None, ["A", "B", "C"])
 
 
+@pytest.mark.slow
 async def test_a_trial_makes_no_recheck_and_its_recording_has_none(world, shop):
     run = await waiting(world, LOOK, REFUND)
     shop.orders["A"] = {"refunded": True}
@@ -185,6 +189,7 @@ async def test_a_repeat_that_a_crash_has_lost_or_made_old_is_made_again(direct, 
         assert (await run.call_tool(refund), shop.paid, second.key != repeat.key) == ("Refunded 30.", ["A"], True)
 
 
+@pytest.mark.slow
 async def test_mcp_and_activity_tools_recheck_each_other_in_the_test_kit(retinue_kit):
     app, server, state, paid = Retinue(), MCPServer("shop"), {"refunded": False, "stock": 1}, []
     server.tool(name="status")(lambda: {"refunded": state["refunded"]})

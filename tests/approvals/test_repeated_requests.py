@@ -98,6 +98,7 @@ async def test_background_tasks_that_start_together_make_one_request(world, shop
     assert await eventually(all_have_called) == ["refused", "refused", "waiting"]
 
 
+@pytest.mark.slow
 async def test_a_task_that_has_ended_unread_is_not_repeated_until_the_conversation_has_heard(world, shop):
     thinking, decided = asyncio.Event(), asyncio.Event()
 

@@ -57,6 +57,7 @@ async def test_the_csv_has_all_calls_and_no_formula(flows, api, cli, monkeypatch
         assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
 
 
+@pytest.mark.slow
 async def test_the_command_lists_shows_and_resolves_calls(app, cli, lost):
     listed = (await cli.ok("calls", "list", "--run", lost.run_id, "--status", "unknown", "--writes")).out
     (await cli("calls", "resolve", lost.id, "--ran", "--not-run")).refused("invalid_input")
@@ -85,6 +86,7 @@ async def test_the_console_leads_from_a_blocked_resume_to_the_call_that_blocks_i
     assert lost.id in (await api.get("/calls", params={"status": "refused", "tool": ""})).text
 
 
+@pytest.mark.slow
 async def test_a_warning_is_shown_wherever_its_request_can_be_decided(flows, api, cli):
     await flows.flow("f", pay("refund", 5, "refund"))
     run = await flows.run("f")

@@ -16,6 +16,7 @@ def bank(world):
     return Bank(world.app)
 
 
+@pytest.mark.slow
 async def test_a_mended_agent_gets_the_outcomes_of_its_earlier_calls(world, bank):
     calls = [call("pay", amount=10), call("pay", amount=20), call("refund", amount=30), call("refund", amount=40)]
     await world.agent("payer", calls, OUTAGE, tools=["pay", "refund"])
@@ -86,6 +87,7 @@ async def test_a_cancel_leaves_a_running_write_unknown_and_fires_the_hook(make_w
     assert [one.blocks for one in await handle.repeated_calls()] == [True]
 
 
+@pytest.mark.slow
 async def test_a_call_that_runs_after_the_call_it_reused_was_resolved_gets_its_own_record(world, bank):
     await world.agent("payer", call("pay", amount=10), OUTAGE, tools=["pay"])
     await world.flow("f", {"name": "work", "agent": "payer"})

@@ -118,6 +118,7 @@ async def test_a_server_that_exits_as_it_starts_is_started_again(monkeypatch, fi
         assert (Path("server/tried").exists(), is_listening(server.address)) == (True, True)
 
 
+@pytest.mark.slow
 async def test_a_first_start_that_was_interrupted_is_fixed_as_the_error_says_and_a_later_death_is_noticed():
     database = Path("temporal.db").absolute()
     database.write_text("Damaged, but it may hold runs." * 100)
@@ -152,6 +153,7 @@ async def test_run_keeps_its_own_worker_until_the_background_tasks_have_ended(cl
     assert (await cli.ok("runs", "list", "--json")).json[0]["children"][0]["output"] == "late"
 
 
+@pytest.mark.slow
 async def test_dev_names_a_port_that_is_taken(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

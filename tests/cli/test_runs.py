@@ -50,6 +50,7 @@ async def test_a_run_is_reported_as_one_json_tree_and_can_be_inspected(world, cl
     (await cli("run", "caller", "other", "--id", "order-17")).refused("run_id_conflict")
 
 
+@pytest.mark.slow
 async def test_a_run_that_does_not_complete_exits_with_1(world, cli):
     await world.agent("broken", fail(400))
     (await cli("run", "broken", "go")).refused("model_error")

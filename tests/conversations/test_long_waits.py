@@ -10,6 +10,7 @@ from tests.conversations.desk import Desk, everything, notices_in, said
 pytestmark = pytest.mark.database
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overflow", [{}, {"overflow": "summarize", "model": "openai-chat:summarizer"}], ids=["trim", "summarize"]
 )
@@ -47,6 +48,7 @@ async def test_a_run_with_no_conversation_is_warned_of_its_own_call_that_may_hav
     assert [codes(other) for other in await world.pending(await world.start("desk"))] == [[]]
 
 
+@pytest.mark.slow
 async def test_a_request_for_a_call_that_may_have_run_has_a_warning_until_that_call_is_resolved(world):
     @world.app.tool(approval=True)
     def refund(order: str):

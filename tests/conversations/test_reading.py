@@ -45,6 +45,7 @@ def spoken(messages):
     return [one.text for one in messages if one.text and one.role != "tool" and not one.notice]
 
 
+@pytest.mark.slow
 async def test_a_conversation_is_read_and_followed_while_a_callee_waits(world):
     desk = await Desk(world, "tool").open()
     waiting, approval = await desk.ask_for_refund()
@@ -202,6 +203,7 @@ async def server_sent(client, path, **options):
                 yield json.loads(line.removeprefix("data: "))
 
 
+@pytest.mark.slow
 async def test_a_user_reads_and_follows_only_what_it_may_see_of_its_own_conversation(world, monkeypatch):
     @world.app.tool(approval=True, approvers=Approvers(user=True))
     def move(city: str):

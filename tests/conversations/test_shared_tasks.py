@@ -52,6 +52,7 @@ async def chat(make_world):
         yield chat
 
 
+@pytest.mark.slow
 async def test_a_later_run_lists_awaits_reads_continues_and_clears_a_task(chat):
     await chat.do(start("slow"))
     assert [one["status"] for one in json.loads(await chat.do(task("get_all_tasks")))] == ["running"]
@@ -88,6 +89,7 @@ async def test_a_task_that_its_caller_has_read_is_not_told_again(chat):
     assert await chat.notices() == []
 
 
+@pytest.mark.slow
 async def test_no_run_waits_for_an_earlier_runs_task_that_waits_for_a_person(chat):
     first = await chat.send(start("payer", "A-1"))
     [approval] = await chat.world.pending(first)

@@ -22,6 +22,7 @@ async def desk(world):
     return await Desk(world).open()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "protocol"),
     [("own", "anthropic"), ("tool", "openai"), ("background", "openai-chat")],
@@ -236,6 +237,7 @@ async def test_a_user_cannot_pass_a_message_off_as_a_notice(desk):
     assert (sent.notice, sent.text.startswith("The user wrote all of the following")) == (False, True)
 
 
+@pytest.mark.slow
 async def test_trials_read_what_the_recorded_models_read_and_change_nothing(desk):
     world = desk.world
     first, approval = await desk.ask_for_refund("A-1")

@@ -125,6 +125,7 @@ async def test_an_upload_that_no_run_uses_is_removed(world):
     await eventually(only_the_used_one_is_left)
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_resumes_forks_and_evals_have_the_files_and_a_saved_case_outlasts_pruning(world):
     world.app.tool(name="scan")(lambda: BILL)

@@ -141,6 +141,7 @@ async def test_with_no_worker_up_an_event_counts_by_when_it_was_sent(flows, cloc
     assert (await flows.run("f", "late")).output == "came"
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_at_the_moment_of_the_timeout_an_event_is_taken_by_that_step_or_by_the_next(world):
     first = wait_for("first", "paid:{{ item }}", timeout="1s", on_timeout="continue")

@@ -78,6 +78,7 @@ async def test_another_address_is_refused_without_authentication(cli):
     assert "RETINUE_TOKENS" in (await cli("serve", "--host", "0.0.0.0", "--port", 0)).refused("invalid_setting")
 
 
+@pytest.mark.slow
 async def test_serve_takes_tokens_from_the_environment(cli):
     tokens = f'[{{"name": "ops", "token": "{TOKENS["viewer"]}"}}]'
     async with cli.serving("serve", "--port", 0, RETINUE_TOKENS=tokens) as server, httpx2.AsyncClient() as client:

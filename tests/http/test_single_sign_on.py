@@ -94,6 +94,7 @@ async def test_a_code_works_once_and_only_for_the_sign_in_that_asked_for_it(brow
         assert not await is_signed_in(other)
 
 
+@pytest.mark.slow
 async def test_a_token_for_another_issuer_audience_or_time_is_refused(browser, identity):
     for changed, said in [
         ({"iss": "https://elsewhere.example"}, "iss"),

@@ -194,6 +194,7 @@ async def test_a_callee_goes_before_an_earlier_step_that_has_more_time(world, ga
     assert asked.index("hurried") < asked.index("patient")
 
 
+@pytest.mark.slow
 async def test_a_flows_steps_get_no_more_than_their_trees_share_and_a_callee_under_a_deadline_ranks_first(make_world):
     world, may_answer, running, most = await make_world(worker_slots=10), asyncio.Event(), set(), []
 

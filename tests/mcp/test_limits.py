@@ -27,6 +27,7 @@ async def test_a_message_over_the_limit_ends_its_call_and_no_other(connect, tran
     assert (beside, await tools.call()) == ("é", process)
 
 
+@pytest.mark.slow
 async def test_a_process_whose_line_never_ends_is_stopped_and_started_again(connect, monkeypatch):
     monkeypatch.setattr(stdio_lines, "STREAM_BYTES", MESSAGE_BYTES + 2 * MIB)
     tools = connect("stdio")

@@ -136,6 +136,7 @@ def test_the_last_model_retries_for_over_a_minute_and_a_model_with_a_fallback_gi
     assert sum(pauses_in_an_outage(ModelBinding.model_validate("openai:b")), timedelta()) < timedelta(seconds=10)
 
 
+@pytest.mark.slow
 async def test_a_workers_restart_uses_up_no_attempt(make_world):
     world = await make_world(worker=False, model_attempts=1)
     await world.agent("a", lambda request: hang(request) if len(world.provider.requests) < 3 else "done")

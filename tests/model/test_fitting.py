@@ -44,6 +44,7 @@ def is_answer(said):
     return isinstance(said, Reply) and said.ending == "stop" and not said.calls and (said.text or "").strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", PROTOCOLS)
 async def test_any_replies_leave_the_next_request_valid_and_the_runs_status_correct(make_direct, monkeypatch, first):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "test-key")

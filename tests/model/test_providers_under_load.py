@@ -20,6 +20,7 @@ async def test_a_fallback_is_used_once_a_models_attempts_are_used_up(make_direct
     assert [request.model for request in direct.provider.requests] == asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backlog", ["one agent's", "one tenant's, of many agents"])
 async def test_a_backlog_cannot_starve_live_traffic_at_a_limited_provider(world, monkeypatch, backlog):
     monkeypatch.setattr("retinue_activities.capacity.fair_semaphore._MAX_QUEUE_LENGTH", 4)

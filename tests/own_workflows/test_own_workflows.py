@@ -44,6 +44,7 @@ async def start(client, queue, name, kind="agent", **options):
     return await client.start_workflow("Triage", args=[kind, name, options], id=str(uuid.uuid4()), task_queue=queue)
 
 
+@pytest.mark.slow
 async def test_a_sandboxed_workflow_with_its_own_codec_runs_agents_and_flows(make_world, workflows):
     world = await make_world(worker=False, data_converter=ZIPPED)
     await world.agent("triage", '{"urgent": true}', output_schema={})

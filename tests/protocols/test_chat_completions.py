@@ -189,6 +189,7 @@ async def test_a_clients_retry_after_its_timeout_gets_the_same_run_from_any_serv
     assert (answered.choices[0].message.content, len(attempts), refunds) == ("Done.", 2, [1])
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_equal_requests_are_separate_runs_unless_a_key_or_a_retry_says_otherwise(world, serve):
     url = await serve()
@@ -237,6 +238,7 @@ async def test_an_agent_whose_model_is_a_served_one_never_asks_again_after_its_f
     assert (run.error.code, refunds) == ("model_error", [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("again", "rest"), [("It is late.", "late."), ("No idea.", None)])
 async def test_a_model_call_that_is_retried_in_mid_stream_continues_or_ends_in_an_error(world, serve, again, rest):
     seen = asyncio.Event()

@@ -67,6 +67,7 @@ async def test_waiting_for_an_approval_is_no_json_answer_and_asking_again_gets_t
     assert len(await world.app.runs.list()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_only_a_failure_after_a_write_is_given_again_and_no_old_result_is(world, serve, refunds, clock):
     await world.agent("a", call("refund"), fail(401), tools=["refund"])

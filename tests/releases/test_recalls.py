@@ -40,6 +40,7 @@ async def bank(world):
     return bank
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_a_recalled_root_fails_and_its_resume_starts_afresh_in_its_conversation(world, bank):
     await world.agent("greeter", "Hello.")
@@ -77,6 +78,7 @@ async def test_a_recalled_root_fails_and_its_resume_starts_afresh_in_its_convers
     assert (said.count("First words."), said.count("Refund me."), "7000" in said) == (1, 1, False)
 
 
+@pytest.mark.slow
 async def test_a_pinned_callee_is_stopped_and_refused_until_its_pin_moves(world, bank):
     await world.flow("f", {"name": "work", "agent": "billing@2"})
     await world.caller("desk", "billing@2")

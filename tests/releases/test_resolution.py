@@ -59,6 +59,7 @@ async def test_a_root(world):
         assert run.label == ("next" if label or reference == "leaf@next" else None)
 
 
+@pytest.mark.slow
 async def test_a_callee_at_depth_3_and_the_description_that_its_caller_reads(world, mode):
     await save_three_versions(world, "older", "current")
     await world.caller("second", *CALLEES, mode=mode)
@@ -70,6 +71,7 @@ async def test_a_callee_at_depth_3_and_the_description_that_its_caller_reads(wor
     assert set(re.findall(r"(?:leaf|older|current) v\d", sent)) == {"leaf v3", "older v1", "current v2"}
 
 
+@pytest.mark.slow
 async def test_a_flows_step(world):
     await save_three_versions(world, "older", "current")
     await world.flow("f", *({"name": f"step{at}", "agent": callee} for at, callee in enumerate(CALLEES)))

@@ -137,6 +137,7 @@ async def test_no_route_starts_shows_or_changes_an_agent_outside_the_list(desk, 
     assert "payer" in answers["POST /mcp"][0].text
 
 
+@pytest.mark.slow
 async def test_a_listed_agent_works_with_its_unlisted_callee(desk, api):
     started = await api.post("/api/runs", json={"name": "caller", "input": "go"})
     run = await desk.app.runs.get(started.json()["id"]).result()

@@ -40,6 +40,7 @@ async def store(api, kind, text, holder="ops"):
     return await api.post(path, headers=as_holder(token_of(holder)), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_the_limits_are_exact_for_requests_at_once_to_two_servers(app, database_url):
     await StoredRuns(app).run(id="scored", tenant="acme")

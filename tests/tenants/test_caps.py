@@ -108,6 +108,7 @@ async def test_a_refused_start_takes_back_only_its_new_files_and_a_retry_still_g
     assert (await chat("used", "one")).json()["choices"] == answered.json()["choices"]
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_a_tenants_own_trials_and_judges_count_for_the_tenant_and_staffs_count_for_nobody(desk, api):
     await desk.app.quotas.set(tenant="acme", max_cost=10)
@@ -142,6 +143,7 @@ async def test_an_eval_that_the_quota_cannot_hold_is_refused(desk, api):
     assert (await ended(desk, await evaluate(api, repeat=3, max_cost=0.1, concurrency=1))).cost == 0.1
 
 
+@pytest.mark.slow
 async def test_an_eval_in_flight_stops_spending_in_the_middle_of_a_trial(desk, api):
     await desk.app.agents.save(desk.define("caller", lambda request: "cheap", model="talker"))
     await desk.run("caller", tenant="acme")

@@ -39,6 +39,7 @@ async def ended(send, who, id):
     return await eventually(read)
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_tenants_that_choose_one_id_each_get_their_own_run(desk, send):
     id, tenants = desk.id("ticket/1"), {"acme": "acme", "globex": "globex", "odd": ODD_TENANT, "root": None}
@@ -57,6 +58,7 @@ async def test_tenants_that_choose_one_id_each_get_their_own_run(desk, send):
     assert refusal(await send("globex", "GET", f"/api/runs/acme~:{id}")) == (404, "unknown_run")
 
 
+@pytest.mark.slow
 async def test_every_route_takes_and_gives_the_id_that_the_tenant_chose(desk, send):
     id, earlier = desk.id("ticket-1"), desk.id("ticket-0")
     await start(send, "acme", "caller", earlier)

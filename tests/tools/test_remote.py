@@ -109,6 +109,7 @@ async def test_retries_start_the_activity_again_under_the_same_id(world, gpu):
     assert await world.kinds(run, "tool.") == ["tool.started", "tool.retrying"] * 2 + ["tool.started", "tool.failed"]
 
 
+@pytest.mark.slow
 async def test_a_claim_whose_reply_the_workflow_never_received_still_starts_the_activity(world, monkeypatch):
     prepare_call, failures = remote.prepare_call, [retryable("worker_shutdown", "The worker gave the activity up.")]
 
@@ -170,6 +171,7 @@ def test_what_temporal_does_not_know_is_refused(app):
         app.add_workflow_tool(transcribe)
 
 
+@pytest.mark.slow
 async def test_an_activity_that_its_workers_shutdown_cuts_off_is_unknown(world):
     started = asyncio.Event()
 

@@ -38,6 +38,7 @@ async def talk(runner, numbers):
     return [await runner.run("a", f"#{number} {'word ' * 10}", conversation="c") for number in numbers]
 
 
+@pytest.mark.slow
 @pytest.mark.database
 @pytest.mark.parametrize("size", [{"tokens": 200}, {"messages": 12}], ids=str)
 async def test_requests_stay_under_the_limit_lose_nothing_and_keep_their_start(make_direct, size):
@@ -188,6 +189,7 @@ async def test_a_callers_system_messages_are_always_sent_whole(direct, size):
     assert not any("Rule" in one.input for one in direct.provider.requests_to("scribe"))
 
 
+@pytest.mark.slow
 @pytest.mark.database
 async def test_a_history_that_is_sent_again_reuses_the_summaries_of_its_own_user(make_direct):
     direct = make_direct(encryption_keys=[Fernet.generate_key().decode()])

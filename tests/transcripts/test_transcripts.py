@@ -75,6 +75,7 @@ async def test_a_long_run_continues_as_new_with_its_transcript_tasks_and_spend(w
     assert await world.kinds(run, "run.") == ["run.started", "run.ended"]
 
 
+@pytest.mark.slow
 async def test_a_callee_that_continues_as_new_keeps_its_deadline_and_its_caller(world, clock):
     def pass_the_deadline(request):
         clock.advance(hours=2)

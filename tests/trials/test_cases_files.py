@@ -163,6 +163,7 @@ async def test_a_typo_that_would_go_unnoticed_is_refused(app, fields, advice):
         await app.evals.start("leaf", cases={"cases": [{"inputs": "A", **fields}]})
 
 
+@pytest.mark.slow
 async def test_the_kit_runs_a_file_on_a_database_of_its_own(retinue_kit):
     app = Retinue(database_url="postgresql:///never-used")
     app.tool(name="look_up")(lambda order: pytest.fail("The tool ran."))

@@ -202,6 +202,7 @@ async def test_a_fork_of_a_callee_continues_from_its_turn_and_outlives_the_origi
     assert await shop.app.runs.get(forked.id).transcript() == transcript
 
 
+@pytest.mark.slow
 async def test_a_fork_has_the_tasks_that_were_started_before_its_turn(shop):
     wait = task("wait_for_first_completion", task_ids=[1])
     steps = [start("leaf", "A"), wait, [task("get_task_results", task_id=1), task("get_all_tasks")], report]
