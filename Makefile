@@ -10,9 +10,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# An environment is made only once, because another Python's `venv` would break it.
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Retinue needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
@@ -33,7 +36,7 @@ test-postgres: setup
 
 # The providers' SDKs need other versions of some libraries than constraints.txt pins.
 test-providers: setup
-	$(PYTHON) -m venv .venv/providers
+	$(BIN)/python -m venv .venv/providers
 	.venv/providers/bin/pip install --quiet --no-compile --constraint tests/providers/constraints.txt \
 		--editable '.[bedrock,cohere,google,groq,huggingface,mistral,xai]' pytest pytest-asyncio pytest-timeout
 	.venv/providers/bin/pytest --noconftest tests/providers
