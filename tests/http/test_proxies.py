@@ -103,6 +103,13 @@ async def test_a_prefix_that_is_no_plain_path_is_ignored(make_app):
             assert response.headers["location"] == "/sign-in?next=%2F"
 
 
+@pytest.mark.parametrize(("referer", "page"), [(f"{SITE}/runs", "%2Fruns"), ("http://[unclosed/runs", "%2F")])
+async def test_a_form_that_is_sent_while_signed_out_leads_back_to_its_page_if_that_is_known(make_app, referer, page):
+    async with from_another_machine(make_app().asgi()) as client:
+        response = await client.post("/runs/any/cancel", headers={"referer": referer})
+    assert response.headers["location"] == f"/sign-in?next={page}%3Funsent%3D1"
+
+
 @pytest.mark.parametrize(("console_url", "header"), [("", "/tools"), ("", "/tools/ops"), (f"{SITE}/tools/ops", "")])
 async def test_a_mount_and_a_proxys_prefix_add_up(make_app, console_url, header):
     outer = FastAPI()

@@ -92,7 +92,10 @@ def to_sign_in(request: Request) -> Response:
     own = href(request, *request.scope["path"].removeprefix(request.scope["root_path"]).split("/")[1:])
     path, query = own.removeprefix(base_of(request)), request.url.query
     if request.method != "GET":
-        source = urlsplit(request.headers.get("referer", ""))
+        try:
+            source = urlsplit(request.headers.get("referer", ""))
+        except ValueError:
+            source = urlsplit("")
         path, query = source.path.removeprefix(base_of(request)), "&".join(filter(None, [source.query, "unsent=1"]))
     return redirect(request, "sign-in", next="?".join(filter(None, [path or "/", query])))
 
