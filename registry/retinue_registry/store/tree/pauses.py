@@ -36,9 +36,9 @@ def count_approval(session: Session, runs: Iterable[RunRow], change: int) -> Non
 
 
 def set_idle(session: Session, run: RunRow, is_idle: bool) -> None:
-    """Store whether all of a flow's open steps are waiting, and notify the flow's caller of a change.
+    """Store whether the run is idle, and notify its caller of a change. Idle time is counted as paused.
 
-    The time for which a flow is idle is counted as paused.
+    A flow is idle while all of its open steps wait. An agent is idle while it waits for its conversation's turn again.
     """
     if run.is_idle != is_idle:
         run.is_idle = is_idle
