@@ -4,17 +4,21 @@ import asyncio
 import json
 import threading
 from contextlib import asynccontextmanager
+from itertools import count
 
 import pytest
+import sqlalchemy
 from cryptography.fernet import Fernet
 
 from retinue import Approvers, RetinueError
 from retinue.testing import call
 from retinue_registry.common import limits
 from retinue_registry.store.conversations import reading
+from retinue_registry.store.runs import runs
 from retinue_registry.store.tree import events, run_state
 from tests.conversations.desk import Desk, notices_in, said
 from tests.support.scripts import held, start
+from tests.support.stored_trees import COMPLETED
 from tests.support.waiting import eventually
 from tests.support.web import as_holder, client_of, refusal, token_of
 
@@ -118,6 +122,26 @@ async def test_an_event_that_commits_after_a_later_one_is_not_skipped(world):
         await slow
         await eventually(lambda: followed and followed[-1].kind == "quick")
     assert followed[-2].kind == "slow"
+
+
+@pytest.mark.parametrize("after_statement", [1, 2])
+async def test_a_follower_gets_the_end_of_a_run_that_ends_during_its_read(make_world, monkeypatch, after_statement):
+    world = await make_world(worker=False)
+    desk, database, loop = await Desk(world).open(), world.app._engine.database, asyncio.get_running_loop()
+    handle, progress, reads, statements = await desk.send("hello"), reading.progress, count(1), count(1)
+
+    def end_the_run(*_):
+        if next(statements) == after_statement:
+            asyncio.run_coroutine_threadsafe(database.write(runs.record_outcome, handle.id, COMPLETED), loop).result()
+
+    def interrupted_progress(session, key):
+        if next(reads) == 2:  # The first read only finds where the events start.
+            sqlalchemy.event.listen(session.connection(), "after_cursor_execute", end_the_run)
+        return progress(session, key)
+
+    monkeypatch.setattr(reading, "progress", interrupted_progress)
+    async with collecting(world.app.conversations.get(desk.conversation).events()) as followed:
+        assert await eventually(lambda: ended(followed)) == [handle.id]
 
 
 async def test_a_notice_queues_for_the_latest_agent_and_user_and_is_sent_once(world):

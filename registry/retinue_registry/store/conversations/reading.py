@@ -27,7 +27,7 @@ class Progress(NamedTuple):
     length: int
     """The row's `length`, which changes when a run joins."""
     live_roots: dict[str, bool]
-    """Says of each root whose tree has an open run whether the root itself is open. Only these roots log events."""
+    """Says of each root whose tree has an open run whether the root itself is open. A follower polls only these."""
     last_event_id: int
     last_writer: str | None
     """The id of the root that has logged the last event."""
@@ -79,18 +79,18 @@ def latest_of_its_user(session: Session, key: ConversationKey) -> tuple[RunRow, 
 def progress(session: Session, key: ConversationKey) -> Progress:
     """Return how far a conversation has come.
 
-    The order of the reads matters. A root that joins meanwhile changes `length`, and a root that has not yet
-    committed an earlier event than the last one is among the live roots.
+    `length` is read first, so a root that joins meanwhile changes it. One statement reads the rest, because on
+    PostgreSQL a root that ended between two statements would show neither as live nor with its last event.
     """
     length, member = require(session, key).length, aliased(RunRow)
-    last_event = select(func.max(col(EventRow.id))).where(EventRow.run_id == RunRow.id).scalar_subquery()
-    newest = select(func.coalesce(last_event, 0).label("last"), col(RunRow.id)).where(_is_root_of(key))
-    last_event_id, last_writer = session.exec(
-        newest.order_by(newest.selected_columns.last.desc()).limit(1)
-    ).first() or (0, None)
     is_live = exists().where(col(member.root_id) == RunRow.id, col(member.ended_at).is_(None))
-    live = session.exec(select(RunRow.id, col(RunRow.ended_at).is_(None)).where(_is_root_of(key), is_live))
-    return Progress(length, {root_id: bool(is_open) for root_id, is_open in live}, last_event_id, last_writer)
+    last_event = select(func.coalesce(func.max(col(EventRow.id)), 0)).where(EventRow.run_id == RunRow.id)
+    last_event_id = last_event.scalar_subquery()
+    last_writer = select(RunRow.id).where(_is_root_of(key)).order_by(last_event_id.desc()).limit(1).correlate(None)
+    query = select(last_event_id, col(RunRow.id), is_live, col(RunRow.ended_at).is_(None)).where(_is_root_of(key))
+    roots = session.exec(query.where(is_live | (col(RunRow.id) == last_writer.scalar_subquery()))).all()
+    live_roots = {root_id: bool(is_open) for _, root_id, has_open_run, is_open in roots if has_open_run}
+    return Progress(length, live_roots, *max((root[:2] for root in roots), default=(0, None)))
 
 
 def wait_for_writer(session: Session, root_id: str) -> None:
