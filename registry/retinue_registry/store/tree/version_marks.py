@@ -6,7 +6,6 @@ moment that it commits, also for a run that is created at that moment, and the c
 
 from collections.abc import Iterable, Mapping
 
-from sqlalchemy import exists
 from sqlalchemy.orm import class_mapper, column_property
 from sqlmodel import Session, col, select
 
@@ -20,7 +19,8 @@ RECALLED = "version_recalled"
 
 _LOADED_AS = "is_version_recalled"
 _OF_RUN = (col(VersionRow.name) == RunRow.name) & (col(VersionRow.version) == RunRow.version)
-_IS_RECALLED = exists().where(_OF_RUN, col(VersionRow.recalled)).correlate_except(VersionRow)
+# A scalar subquery looks each version up by its key. PostgreSQL may answer EXISTS with a scan of all versions.
+_IS_RECALLED = select(VersionRow.recalled).where(_OF_RUN).correlate_except(VersionRow).scalar_subquery()
 class_mapper(RunRow).add_property(_LOADED_AS, column_property(_IS_RECALLED, expire_on_flush=False))
 
 
