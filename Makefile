@@ -31,8 +31,10 @@ test-slow: setup
 test-browser: setup
 	$(BIN)/pytest --numprocesses 3 tests/browser
 
+# Given both folders at once, pytest would fold tests/postgres into tests, where norecursedirs skips it.
 test-postgres: setup
-	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 --postgres -m database tests tests/postgres
+	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 --postgres tests/postgres
+	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 --postgres -m database tests
 
 # The providers' SDKs need other versions of some libraries than constraints.txt pins.
 test-providers: setup
