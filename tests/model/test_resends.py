@@ -105,7 +105,7 @@ async def test_a_request_that_a_workers_shutdown_interrupts_has_that_reason(make
     async with world.worker():
         handle = await world.start("a")
         await eventually(lambda: world.provider.requests)
-        world.provider.script("a", "done")
+    world.provider.script("a", "done")
     async with world.worker():
         assert (await handle.result()).output == "done"
     assert [event.reason for event in await world.events(handle, "model.retrying")] == ["worker_shutdown"]
